@@ -1,0 +1,106 @@
+// The few primitives that a backend offers. Everything else is written once, above it.
+// Callers validate sizes and own all memory; a backend fills every byte of every output.
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+#include "core/scale.h"
+#include "core/source.h"
+
+namespace tfp8 {
+
+struct Cast {
+  Source source;
+  ScaleRule rule;
+  const ScaleRecord* stored;  // null for ScaleSource::Measured
+  float* running_amax;        // raised to this call's amax, if given
+  bool measure;               // false repeats an earlier cast: a stored scale, and no amax
+  // Outputs. All but `record` are optional.
+  ScaleRecord* record;
+  uint8_t* data;        // [padded(rows), padded(cols)]
+  uint8_t* transposed;  // [padded(cols), padded(rows)]
+  void* column_sums;    // [cols]: the bias gradient
+  Dtype sums_dtype;
+  float* scratch;  // Backend::cast_scratch() floats
+};
+
+struct Fp8Operand {
+  const uint8_t* data;  // row-major, `k` wide, rows padded
+  Format format;
+  const float* scale_inv;
+};
+
+// out[n, m] = left[n, k] * right[m, k]^T + bias. `m` and `k` are multiples of 16; none is zero.
+struct Product {
+  Fp8Operand left, right;
+  int64_t n, m, k;
+  Dtype dtype;  // of `out` and `bias`
+  void* out;
+  const void* bias;
+  bool accumulate;         // add to what `out` holds
+  bool fast_accumulation;  // tensor cores may keep partial sums in reduced precision
+  void* scratch;           // Backend::product_scratch() bytes
+};
+
+// Each row is a ScaleRecord and then a ring of `history_length` amaxes.
+struct ScaleUpdate {
+  float* state;
+  int64_t rows, stride, history_length;
+  Format forward_format, backward_format;
+  int margin;
+  bool most_recent;
+  const float* chosen_amax;   // [rows], from a user's callable, or null
+  const float* chosen_scale;  // likewise
+};
+
+struct NormStats {
+  const void* input;  // [rows, cols], contiguous
+  Dtype dtype;
+  int64_t rows, cols;
+  bool centered;  // LayerNorm rather than RMSNorm
+  float eps;
+  RowStats* stats;
+};
+
+// Parameter gradients are summed over strips of this many rows, and the caller adds the strips.
+constexpr int64_t kNormStripRows = 32;
+
+struct NormBackward {
+  const void *grad, *input;  // [rows, cols], contiguous
+  Dtype dtype;
+  int64_t rows, cols;
+  bool centered;
+  const RowStats* stats;
+  Vector gain;
+  float gain_offset;
+  void* grad_input;
+  float* strips;  // [2, strips, cols]: for the gain, then for the shift
+};
+
+// Why a product was not computed. The caller then multiplies the same bytes with ATen.
+struct Declined {
+  bool declined = false;
+  std::string warning;  // empty where ATen's product is the intended path
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+  virtual std::string name() const = 0;
+
+  virtual int64_t cast_scratch(int64_t rows, int64_t cols, bool column_sums) const = 0;
+  virtual void cast(const Cast& cast) const = 0;
+  // Writes the source, unpadded, in its own dtype.
+  virtual void produce(const Source& source, void* out) const = 0;
+
+  virtual int64_t product_scratch() const = 0;
+  virtual bool adds_bias(Dtype dtype) const = 0;
+  virtual Declined product(const Product& product) const = 0;
+
+  virtual void update_scales(const ScaleUpdate& update) const = 0;
+  virtual void norm_stats(const NormStats& norm) const = 0;
+  virtual void norm_backward(const NormBackward& norm) const = 0;
+};
+
+}  // namespace tfp8

@@ -1,0 +1,127 @@
+// Vector conversions between FP32 and the narrower formats.
+#pragma once
+
+#include "cpu/vec.h"
+
+namespace tfp8::cpu::TFP8_ISA {
+
+// The code of a non-negative value in a format with these fields, rounded to nearest even. Adding a
+// power of two whose last place is the format's step makes the FPU round, subnormals included.
+template <int mantissa_bits, int bias>
+TFP8_INLINE Ints round_magnitude(Floats value) {
+  constexpr int kDropped = 23 - mantissa_bits;
+  constexpr int kSmallestNormal = (128 - bias) << 23;
+  const Ints lowest = Ints{} + kSmallestNormal;
+  Ints exponent = as<Ints>(value) & 0x7F800000;
+  exponent = exponent > lowest ? exponent : lowest;
+  const Words rounder = as<Words>(exponent) + (kDropped << 23);
+  const Words steps = as<Words>(value + as<Floats>(rounder)) - rounder;
+  return as<Ints>(steps + as<Words>((exponent - kSmallestNormal) >> kDropped));
+}
+
+// Inf becomes NaN, which then drops out of amax and is cast to the NaN byte.
+TFP8_INLINE Floats inf_to_nan(Floats value) { return multiply_add(value, Floats{}, value); }
+
+template <Format format>
+TFP8_INLINE Bytes to_fp8(Floats scaled) {
+  const Floats clamped = minimum(splat(format_max(format)), magnitude(scaled));
+  const Ints code =
+      format == Format::E4M3 ? round_magnitude<3, 7>(clamped) : round_magnitude<2, 15>(clamped);
+  const Ints sign = (as<Ints>(scaled) >> 31) & -128;
+  return to_bytes(clamped >= 0.0F ? code | sign : Ints{} + kNanByte);
+}
+
+#if defined(TFP8_AVX512) || defined(TFP8_AVX2)
+
+// E5M2 is the top byte of an FP16. E4M3 fits in one too, 2^8 too small.
+template <Format format>
+TFP8_INLINE Floats load_fp8(const uint8_t* from) {
+  const Shorts bytes = load_bytes(from);
+  if constexpr (format == Format::E5M2) {
+    return from_half(bytes * 256);
+  } else {
+    // Only the NaN code carries into the top exponent bit, where it makes an FP16 NaN.
+    const Shorts shifted = bytes * 128;
+    const Shorts nan = ((shifted & 0x3F80) + 0x80) & 0x4000;
+    return from_half((shifted & -0x4080) | nan) * 256.0F;
+  }
+}
+
+#else
+
+TFP8_INLINE Floats from_half(Shorts half) {
+  const Ints bits = widen(half);
+  const Ints body = (bits & 0x7FFF) << 13;
+  const Ints finite = as<Ints>(as<Floats>(body) * 0x1p112F);
+  return as<Floats>((body >= 0x0F800000 ? body | 0x7F800000 : finite) | (bits & INT32_MIN));
+}
+
+TFP8_INLINE Shorts to_half(Floats value) {
+  const Floats clamped = minimum(splat(65536.0F), magnitude(value));
+  const Ints code = clamped >= 0.0F ? round_magnitude<10, 15>(clamped) : Ints{} + 0x7E00;
+  return to_shorts(code | ((as<Ints>(value) >> 31) & -32768));
+}
+
+#endif
+
+TFP8_INLINE Shorts to_bfloat16(Floats value) {
+  const auto bits = as<Words>(value);
+  const Ints rounded = as<Ints>(bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16;
+  return to_shorts(magnitude(value) >= 0.0F ? rounded : Ints{} + 0x7FC0);
+}
+
+template <Dtype dtype>
+TFP8_INLINE Floats load_as(const void* from) {
+  if constexpr (dtype == Dtype::Float32) return load<Floats>(from);
+  if constexpr (dtype == Dtype::Float16) return from_half(load<Shorts>(from));
+  return as<Floats>(as<Words>(widen(load<Shorts>(from))) << 16);
+}
+
+template <Dtype dtype>
+TFP8_INLINE void store_as(void* to, Floats value) {
+  if constexpr (dtype == Dtype::Float32) {
+    store(to, value);
+  } else {
+    store(to, dtype == Dtype::Float16 ? to_half(value) : to_bfloat16(value));
+  }
+}
+
+// Calls `body.template operator()<dtype>()`.
+template <class Body>
+TFP8_INLINE void with_dtype(Dtype dtype, Body&& body) {
+  if (dtype == Dtype::Float32) return body.template operator()<Dtype::Float32>();
+  if (dtype == Dtype::BFloat16) return body.template operator()<Dtype::BFloat16>();
+  body.template operator()<Dtype::Float16>();
+}
+
+// Widens elements [first, first + count) into `to`, and zeroes the rest of the last vector.
+inline void read_floats(const void* base, Dtype dtype, int64_t first, int64_t count, float* to) {
+  with_dtype(dtype, [&]<Dtype type>() {
+    const char* from = static_cast<const char*>(base) + first * size_of(type);
+    int64_t i = 0;
+    for (; i + kLanes <= count; i += kLanes) store(to + i, load_as<type>(from + i * size_of(type)));
+    if (i < count) {
+      char tail[sizeof(Floats)] = {};
+      memcpy(tail, from + i * size_of(type), (count - i) * size_of(type));
+      store(to + i, load_as<type>(tail));
+    }
+  });
+}
+
+// Rounds `from`, which is readable in whole vectors, into elements [first, first + count).
+inline void write_floats(const float* from, void* base, Dtype dtype, int64_t first, int64_t count) {
+  with_dtype(dtype, [&]<Dtype type>() {
+    char* to = static_cast<char*>(base) + first * size_of(type);
+    int64_t i = 0;
+    for (; i + kLanes <= count; i += kLanes) {
+      store_as<type>(to + i * size_of(type), load<Floats>(from + i));
+    }
+    if (i < count) {
+      char tail[sizeof(Floats)];
+      store_as<type>(tail, load<Floats>(from + i));
+      memcpy(to + i * size_of(type), tail, (count - i) * size_of(type));
+    }
+  });
+}
+
+}  // namespace tfp8::cpu::TFP8_ISA

@@ -1,0 +1,22 @@
+#include "cpu/kernels.h"
+
+#define TFP8_QUOTE(name) #name
+#define TFP8_NAME(name) TFP8_QUOTE(name)
+
+namespace tfp8::cpu::TFP8_ISA {
+
+const Kernels kKernels = {
+    .name = TFP8_NAME(TFP8_ISA),
+    .cast_tile = cast_tile,
+    .finish_sums = finish_sums,
+    .produce_row = produce_row,
+    .norm_stats_row = norm_stats_row,
+    .norm_backward_strip = norm_backward_strip,
+#if defined(TFP8_AVX512) || defined(TFP8_AVX2)
+    .product = &kProduct,
+#else
+    .product = nullptr,
+#endif
+};
+
+}  // namespace tfp8::cpu::TFP8_ISA

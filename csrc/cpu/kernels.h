@@ -1,0 +1,55 @@
+// The single-threaded kernels of one instruction set. backend.cpp spreads them over threads.
+#pragma once
+
+#include "core/backend.h"
+
+namespace tfp8::cpu {
+
+// 64 rows give the transposed copy whole cache lines; 512 columns keep the prefetcher busy.
+constexpr int64_t kTileRows = 64;
+constexpr int64_t kTileCols = 512;
+
+// One pass over the source. Outputs are optional.
+struct CastPass {
+  const Source* source;
+  Format format;
+  float scale;
+  uint8_t* data;
+  uint8_t* transposed;
+  float* strip_sums;  // [row tiles, padded(cols)]
+};
+
+// The part of a product's output that one task owns.
+struct Block {
+  int64_t row, rows, col, cols;
+};
+
+struct ProductKernel {
+  // Row counts are best in multiples of `row_step`; column counts must be of `col_step`.
+  int64_t row_step, col_step, max_rows, max_cols, scratch_floats;
+  void (*run)(const Product& product, const Block& block, float* scratch);
+};
+
+struct Kernels {
+  const char* name;
+  float (*cast_tile)(const CastPass& pass, int64_t row, int64_t col);  // returns the tile's amax
+  void (*finish_sums)(const Cast& cast, int64_t col);
+  void (*produce_row)(const Source& source, int64_t row, void* out);
+  void (*norm_stats_row)(const NormStats& norm, int64_t row);
+  void (*norm_backward_strip)(const NormBackward& norm, int64_t strip);
+  const ProductKernel* product;  // null where ATen's product is used
+};
+
+#ifdef TFP8_ISA
+namespace TFP8_ISA {
+float cast_tile(const CastPass& pass, int64_t row, int64_t col);
+void finish_sums(const Cast& cast, int64_t col);
+void produce_row(const Source& source, int64_t row, void* out);
+void norm_stats_row(const NormStats& norm, int64_t row);
+void norm_backward_strip(const NormBackward& norm, int64_t strip);
+extern const ProductKernel kProduct;
+extern const Kernels kKernels;
+}  // namespace TFP8_ISA
+#endif
+
+}  // namespace tfp8::cpu

@@ -1,0 +1,109 @@
+// Computes a stretch of one row of a Source into FP32, where it stays in the L1 cache.
+#pragma once
+
+#include "core/source.h"
+#include "cpu/convert.h"
+#include "cpu/kernels.h"
+
+namespace tfp8::cpu::TFP8_ISA {
+
+// Stretches need not start on a vector boundary, so the last vector may spill over.
+struct alignas(64) Stretch {
+  float values[kTileCols + kLanes];
+};
+
+// Columns [col, col + count) of every row.
+class RowReader {
+ public:
+  RowReader(const Source& source, int64_t col, int64_t count)
+      : source_(source), col_(col), count_(count) {
+    if (source.producer != Producer::Norm) return;
+    read_floats(source.gain.data, source.gain.dtype, col, count, gain_.values);
+    if (source.shift.data != nullptr) {
+      read_floats(source.shift.data, source.shift.dtype, col, count, shift_.values);
+    } else {
+      memset(shift_.values, 0, sizeof shift_.values);
+    }
+  }
+
+  // Fills `out` up to padded(count), with zeros wherever the source has nothing.
+  void read(int64_t row, float* out) const {
+    const int64_t filled = source_.has_row(row) ? count_ : 0;
+    if (filled > 0) compute(row, out);
+    if (filled < padded(count_)) memset(out + filled, 0, (padded(count_) - filled) * sizeof(float));
+  }
+
+ private:
+  void compute(int64_t row, float* out) const {
+    switch (source_.producer) {
+      case Producer::Identity:
+        return read_input(row, col_, count_, out);
+      case Producer::Norm:
+        return normalize(row, out);
+      case Producer::Activation:
+        read_input(row, col_, count_, out);
+        apply_activation<false>(out, count_);
+        if (source_.gated) multiply_by(source_.row_data(row), source_.cols + col_, count_, out);
+        return;
+      case Producer::ActivationGrad:
+        return differentiate(row, out);
+    }
+  }
+
+  void read_input(int64_t row, int64_t col, int64_t count, float* out) const {
+    read_floats(source_.row_data(row), source_.dtype, col, count, out);
+  }
+
+  void multiply_by(const void* base, int64_t first, int64_t count, float* out) const {
+    Stretch factor;
+    read_floats(base, source_.dtype, first, count, factor.values);
+    for (int64_t i = 0; i < count; i += kLanes) {
+      store(out + i, load<Floats>(out + i) * load<Floats>(factor.values + i));
+    }
+  }
+
+  template <bool slope>
+  void apply_activation(float* values, int64_t count) const {
+    with_activation(source_.activation, [&]<Activation kind>() {
+      for (int64_t i = 0; i < count; i += kLanes) {
+        const auto result = activate<Math, kind>(load<Floats>(values + i));
+        store(values + i, slope ? result.slope : result.value);
+      }
+    });
+  }
+
+  void normalize(int64_t row, float* out) const {
+    read_input(row, col_, count_, out);
+    const RowStats stats = source_.stats[row];
+    const float offset = source_.gain_offset;
+    for (int64_t i = 0; i < count_; i += kLanes) {
+      const Floats unit = (load<Floats>(out + i) - stats.mean) * stats.rstd;
+      const Floats gain = load<Floats>(gain_.values + i) + offset;
+      store(out + i, multiply_add(unit, gain, load<Floats>(shift_.values + i)));
+    }
+  }
+
+  // Gated, the left half is grad * act'(left) * right and the right half is grad * act(left).
+  void differentiate(int64_t row, float* out) const {
+    const int64_t width = source_.gated ? source_.cols / 2 : source_.cols;
+    const int64_t left = larger<int64_t>(0, smaller(count_, width - col_));
+    if (left > 0) {
+      read_input(row, col_, left, out);
+      apply_activation<true>(out, left);
+      if (source_.gated) multiply_by(source_.row_data(row), width + col_, left, out);
+      multiply_by(source_.grad, row * width + col_, left, out);
+    }
+    if (const int64_t right = count_ - left; right > 0) {
+      const int64_t col = col_ + left - width;
+      read_input(row, col, right, out + left);
+      apply_activation<false>(out + left, right);
+      multiply_by(source_.grad, row * width + col, right, out + left);
+    }
+  }
+
+  const Source& source_;
+  int64_t col_, count_;
+  Stretch gain_, shift_;
+};
+
+}  // namespace tfp8::cpu::TFP8_ISA

@@ -1,0 +1,175 @@
+// The blocked product. FP8 is decoded while packing, exactly, and accumulated in FP32.
+//
+// A block of the left operand sits in L2 and one panel of the right in L1. Every output sums over k
+// in order, so no result depends on the blocking or on the number of threads.
+#include "cpu/convert.h"
+#include "cpu/kernels.h"
+
+namespace tfp8::cpu::TFP8_ISA {
+namespace {
+
+// A packed lane holds one FP32 value, or two BF16 values for vdpbf16ps. The register tile is
+// kRows by two vectors, which leaves just enough registers for the operands.
+#ifdef TFP8_AVX512
+constexpr int64_t kPerLane = 2;
+constexpr int64_t kRows = 12;
+#else
+constexpr int64_t kPerLane = 1;
+constexpr int64_t kRows = 6;
+#endif
+constexpr int64_t kCols = 2 * kLanes;
+constexpr int64_t kDepth = 256;  // a 16 KiB panel
+constexpr int64_t kSteps = kDepth / kPerLane;
+constexpr int64_t kMaxRows = 40 * kRows;  // a 240 KiB block
+constexpr int64_t kMaxCols = 1024;
+
+constexpr int64_t kLeftFloats = kMaxRows * kSteps;
+constexpr int64_t kPanelFloats = kCols * kSteps;
+constexpr int64_t kTileFloats = kRows * kCols;
+
+TFP8_INLINE Floats accumulate(Floats left, Floats right, Floats sum) {
+#ifdef TFP8_AVX512
+  return dot_pairs(left, right, sum);
+#else
+  return multiply_add(left, right, sum);
+#endif
+}
+
+// Rows stay rows: the microkernel broadcasts from them.
+template <Format format>
+void pack_left(const uint8_t* from, int64_t stride, int64_t rows, int64_t depth, float* to) {
+  for (int64_t row = 0; row < rows; ++row, from += stride, to += kSteps) {
+    if (row + 4 < rows) {
+      for (int64_t k = 0; k < depth; k += 64) __builtin_prefetch(from + 4 * stride + k);
+    }
+    for (int64_t k = 0; k < depth; k += kLanes) {
+      const Floats values = load_fp8<format>(from + k);
+      if constexpr (kPerLane == 2) {
+        store(to + k / 2, to_shorts(as<Ints>(values) >> 16));
+      } else {
+        store(to + k, values);
+      }
+    }
+  }
+}
+
+// Transposed to [k][column] while still bytes, where it is cheapest.
+template <Format format>
+void pack_right(const uint8_t* from, int64_t stride, int64_t cols, int64_t depth, float* to) {
+  alignas(64) uint8_t bytes[16][kCols] = {};
+  for (int64_t k = 0; k < depth; k += 16) {
+    for (int64_t col = 0; col < cols; col += 16) {
+      transpose16(from + col * stride + k, stride, &bytes[0][col], kCols);
+    }
+    for (int64_t i = 0; i < 16; i += kPerLane) {
+      for (int64_t col = 0; col < kCols; col += kLanes, to += kLanes) {
+        auto lanes = as<Words>(load_fp8<format>(&bytes[i][col]));
+        if constexpr (kPerLane == 2) {
+          lanes = (lanes >> 16) | (as<Words>(load_fp8<format>(&bytes[i + 1][col])) & 0xFFFF0000U);
+        }
+        store(to, lanes);
+      }
+    }
+  }
+}
+
+template <int64_t rows>
+void multiply_tile(const float* left, const float* right, int64_t steps, bool first, float* tile) {
+  Floats sums[rows][2];
+#pragma GCC unroll 12
+  for (int64_t r = 0; r < rows; ++r) {
+    sums[r][0] = first ? Floats{} : load<Floats>(tile + r * kCols);
+    sums[r][1] = first ? Floats{} : load<Floats>(tile + r * kCols + kLanes);
+    __builtin_prefetch(tile + kTileFloats + r * kCols, 1);
+  }
+#pragma GCC unroll 4
+  for (int64_t step = 0; step < steps; ++step) {
+    const auto low = load<Floats>(right + step * kCols);
+    const auto high = load<Floats>(right + step * kCols + kLanes);
+#pragma GCC unroll 12
+    for (int64_t r = 0; r < rows; ++r) {
+      const auto value = as<Floats>(Words{} + load<uint32_t>(left + r * kSteps + step));
+      sums[r][0] = accumulate(value, low, sums[r][0]);
+      sums[r][1] = accumulate(value, high, sums[r][1]);
+    }
+  }
+#pragma GCC unroll 12
+  for (int64_t r = 0; r < rows; ++r) {
+    store(tile + r * kCols, sums[r][0]);
+    store(tile + r * kCols + kLanes, sums[r][1]);
+  }
+}
+
+template <int64_t most = kRows>
+TFP8_INLINE void multiply_rows(int64_t rows, const float* left, const float* right, int64_t steps,
+                               bool first, float* tile) {
+  if (rows >= most) return multiply_tile<most>(left, right, steps, first, tile);
+  if constexpr (most > 1) multiply_rows<most - 1>(rows, left, right, steps, first, tile);
+}
+
+// `sums` holds one panel after another, each [panel_rows][kCols].
+template <Dtype dtype>
+void write_block(const Product& product, const Block& block, const float* sums,
+                 int64_t panel_rows) {
+  // Applied in turn: the product of two tiny inverse scales would underflow.
+  const float left_inv = *product.left.scale_inv;
+  const float right_inv = *product.right.scale_inv;
+  const auto* bias = static_cast<const char*>(product.bias);
+  for (int64_t row = 0; row < block.rows; ++row) {
+    char* out = static_cast<char*>(product.out) + (block.row + row) * product.m * size_of(dtype);
+    for (int64_t col = 0; col < block.cols; col += kLanes) {
+      const int64_t offset = (block.col + col) * size_of(dtype);
+      const float* sum = sums + (col / kCols * panel_rows + row) * kCols + col % kCols;
+      Floats value = load<Floats>(sum) * left_inv * right_inv;
+      if (bias != nullptr) value += load_as<dtype>(bias + offset);
+      if (product.accumulate) value += load_as<dtype>(out + offset);
+      store_as<dtype>(out + offset, value);
+    }
+  }
+}
+
+void multiply_block(const Product& product, const Block& block, float* scratch) {
+  float* left = scratch;
+  float* panel = left + kLeftFloats;
+  float* sums = panel + kPanelFloats;
+  // Odd, so that reading one row across the panels does not land in a single cache set.
+  const int64_t panel_rows = block.rows | 1;
+  const auto decode_left =
+      product.left.format == Format::E4M3 ? pack_left<Format::E4M3> : pack_left<Format::E5M2>;
+  const auto decode_right =
+      product.right.format == Format::E4M3 ? pack_right<Format::E4M3> : pack_right<Format::E5M2>;
+
+  for (int64_t k = 0; k < product.k; k += kDepth) {
+    const int64_t depth = smaller(kDepth, product.k - k);
+    decode_left(product.left.data + block.row * product.k + k, product.k, block.rows, depth, left);
+    for (int64_t col = 0; col < block.cols; col += kCols) {
+      const uint8_t* right = product.right.data + (block.col + col) * product.k + k;
+      decode_right(right, product.k, smaller(kCols, block.cols - col), depth, panel);
+
+      // The next panel arrives while this one is multiplied.
+      for (int64_t next = kCols; next < smaller(2 * kCols, block.cols - col); ++next) {
+        for (int64_t i = 0; i < depth; i += 64)
+          __builtin_prefetch(right + next * product.k + i, 0, 2);
+      }
+      for (int64_t row = 0; row < block.rows; row += kRows) {
+        multiply_rows(block.rows - row, left + row * kSteps, panel, depth / kPerLane, k == 0,
+                      sums + col * panel_rows + row * kCols);
+      }
+    }
+  }
+  with_dtype(product.dtype,
+             [&]<Dtype dtype>() { write_block<dtype>(product, block, sums, panel_rows); });
+}
+
+}  // namespace
+
+const ProductKernel kProduct = {
+    .row_step = kRows,
+    .col_step = kCols,
+    .max_rows = kMaxRows,
+    .max_cols = kMaxCols,
+    .scratch_floats = kLeftFloats + kPanelFloats + (kMaxRows + 1) * kMaxCols + 2 * kTileFloats,
+    .run = multiply_block,
+};
+
+}  // namespace tfp8::cpu::TFP8_ISA
