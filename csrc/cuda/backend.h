@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cublasLt.h>
+#include <cuda_runtime_api.h>
+
+#include <memory>
+
+#include "core/backend.h"
+
+namespace tfp8::cuda {
+
+// All that the backend borrows from PyTorch. The tensors' device is current during every call.
+struct Runtime {
+  cudaStream_t (*stream)();
+  cublasLtHandle_t (*handle)();
+};
+
+std::unique_ptr<Backend> make_backend(int device, Runtime runtime);
+
+}  // namespace tfp8::cuda
