@@ -1,0 +1,31 @@
+# Compiler options and the kernel sources, shared by the extension and the test-only libraries.
+get_filename_component(TFP8_SOURCES "${CMAKE_CURRENT_LIST_DIR}/../csrc" ABSOLUTE)
+
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+# C++20 by flag, since CMake 3.25.1 does not know that nvcc has it.
+# No contraction: a fused multiply-add where none is written would change a cast's bytes.
+add_library(options INTERFACE)
+target_include_directories(options INTERFACE "${TFP8_SOURCES}")
+target_compile_options(options INTERFACE -std=c++20
+                       $<$<COMPILE_LANGUAGE:CXX>:-O2 -Wall -Wextra -Wno-psabi -ffp-contract=off>)
+
+set(TFP8_CUDA_KERNELS cast.cu norm.cu produce.cu update.cu)
+set(TFP8_CUDA_HOST_SOURCES backend.cpp product.cpp)
+list(TRANSFORM TFP8_CUDA_KERNELS PREPEND "${TFP8_SOURCES}/cuda/")
+list(TRANSFORM TFP8_CUDA_HOST_SOURCES PREPEND "${TFP8_SOURCES}/cuda/")
+
+# The CPU kernels for one instruction set. Further arguments are compiler options.
+function(add_cpu_kernels target isa)
+  set(sources cast.cpp kernels.cpp norm.cpp)
+  if(NOT isa STREQUAL "plain")
+    list(APPEND sources product.cpp)
+  endif()
+  list(TRANSFORM sources PREPEND "${TFP8_SOURCES}/cpu/")
+  add_library(${target} OBJECT ${sources})
+  target_link_libraries(${target} PRIVATE options)
+  target_compile_options(${target} PRIVATE -DTFP8_ISA=${isa} -fno-math-errno ${ARGN})
+endfunction()

@@ -1,0 +1,87 @@
+// norm_stats and norm_backward. The forward arithmetic is a cast's producer.
+#include <ATen/OpMathType.h>
+
+#include "ops/operator.h"
+#include "ops/portable.h"
+#include "ops/selection.h"
+
+namespace tfp8::ops {
+namespace {
+
+at::TensorOptions wide_options(const Tensor& input) {
+  check_matrix(input, "a norm's input");
+  check_floating(input, "a norm's input");
+  return input.options().dtype(at::toOpMathType(input.scalar_type()));
+}
+
+const Backend* backend_of(const Tensor& input) {
+  return is_native(input.scalar_type()) ? backend_for(input.device()) : nullptr;
+}
+
+Tensor norm_stats_kernel(const Tensor& input, bool centered, double eps) {
+  const at::TensorOptions options = wide_options(input);
+  Tensor stats = at::empty_symint({input.sym_size(0), 2}, options);
+  if (input.is_meta()) return stats;
+  const c10::DeviceGuard guard(input.device());
+  const Backend* backend = backend_of(input);
+  if (backend == nullptr) return portable::norm_stats(input, centered, eps);
+  const Tensor x = input.contiguous();
+  backend->norm_stats({x.data_ptr(), dtype_of(x.scalar_type(), "input"), x.size(0), x.size(1),
+                       centered, static_cast<float>(eps), pointer<RowStats>(stats)});
+  return stats;
+}
+
+std::tuple<Tensor, Tensor> norm_backward_kernel(const Tensor& grad, const Tensor& input,
+                                                const Tensor& stats, const Tensor& gain,
+                                                bool centered, bool zero_centered) {
+  const at::TensorOptions options = wide_options(input);
+  check_shape(grad, "the norm's gradient", input.sym_sizes(), input.device());
+  check_dtype(grad, "the norm's gradient", input.scalar_type());
+  check_shape(stats, "the norm's statistics", {input.sym_size(0), 2}, input.device());
+  check_dtype(stats, "the norm's statistics", at::toOpMathType(input.scalar_type()));
+  check_shape(gain, "the norm's weight", {input.sym_size(1)}, input.device());
+  const Tensor grad_input = at::empty_symint(input.sym_sizes(), input.options());
+  if (input.is_meta()) return {grad_input, at::empty_symint({2, input.sym_size(1)}, options)};
+
+  const c10::DeviceGuard guard(input.device());
+  const Backend* backend = backend_of(input);
+  if (backend == nullptr) {
+    return portable::norm_backward(grad, input, stats, gain, centered, zero_centered);
+  }
+  const Tensor dy = grad.contiguous();
+  const Tensor x = input.contiguous();
+  const Tensor row_stats = stats.contiguous();
+  const Tensor gains = gain.contiguous();
+  const Tensor strips = at::empty({2, ceil_div(x.size(0), kNormStripRows), x.size(1)}, options);
+  backend->norm_backward({dy.data_ptr(), x.data_ptr(), dtype_of(x.scalar_type(), "input"),
+                          x.size(0), x.size(1), centered, pointer<RowStats>(row_stats),
+                          vector_of(gains, "the norm's weight"), zero_centered ? 1.0F : 0.0F,
+                          grad_input.data_ptr(), pointer<float>(strips)});
+  return {grad_input, strips.sum(1)};
+}
+
+}  // namespace
+
+Tensor norm_stats(const Tensor& input, bool centered, double eps) {
+  static const auto op = find_operator<decltype(norm_stats_kernel)>("transformer_fp8::norm_stats");
+  return op.call(input, centered, eps);
+}
+
+std::tuple<Tensor, Tensor> norm_backward(const Tensor& grad, const Tensor& input,
+                                         const Tensor& stats, const Tensor& gain, bool centered,
+                                         bool zero_centered) {
+  static const auto op =
+      find_operator<decltype(norm_backward_kernel)>("transformer_fp8::norm_backward");
+  return op.call(grad, input, stats, gain, centered, zero_centered);
+}
+
+TORCH_LIBRARY_FRAGMENT(transformer_fp8, library) {
+  define<norm_stats_kernel>(library, "norm_stats",
+                            "(Tensor input, bool centered, float eps) -> Tensor");
+  define<norm_backward_kernel>(
+      library, "norm_backward",
+      "(Tensor grad, Tensor input, Tensor stats, Tensor gain, bool centered, "
+      "bool zero_centered) -> (Tensor, Tensor)");
+}
+
+}  // namespace tfp8::ops

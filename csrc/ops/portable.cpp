@@ -1,0 +1,188 @@
+#include "ops/portable.h"
+
+#include <ATen/OpMathType.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include <atomic>
+
+namespace tfp8::ops::portable {
+namespace {
+
+Tensor widen(const Tensor& tensor) { return tensor.to(at::toOpMathType(tensor.scalar_type())); }
+
+at::ScalarType fp8_type(Format format) {
+  return format == Format::E4M3 ? at::kFloat8_e4m3fn : at::kFloat8_e5m2;
+}
+
+Activated<Tensor> activate(Activation kind, const Tensor& x) {
+  const Tensor one = at::ones_like(x);
+  switch (kind) {
+    case Activation::Gelu:
+      return {at::gelu(x, "tanh"), at::gelu_backward(one, x, "tanh")};
+    case Activation::ExactGelu:
+      return {at::gelu(x), at::gelu_backward(one, x)};
+    case Activation::QuickGelu:
+      return {x * at::sigmoid(1.702 * x), at::silu_backward(one, 1.702 * x)};
+    case Activation::Silu:
+      return {at::silu(x), at::silu_backward(one, x)};
+    case Activation::Relu:
+      return {at::relu(x), at::threshold_backward(one, x, 0)};
+    case Activation::SquaredRelu:
+      return {at::relu(x).square(), 2 * at::relu(x)};
+    case Activation::Sigmoid:
+      break;
+  }
+  return {at::sigmoid(x), at::sigmoid_backward(one, at::sigmoid(x))};
+}
+
+Tensor normalize(const Tensor& x, const Tensor& stats) {
+  return (x - stats.narrow(1, 0, 1)) * stats.narrow(1, 1, 1);
+}
+
+Tensor gain_of(const Tensor& gain, bool zero_centered, const Tensor& like) {
+  return gain.to(like.scalar_type()) + (zero_centered ? 1 : 0);
+}
+
+Tensor apply_producer(const SourceTensors& source, const Tensor& x) {
+  if (source.producer == Producer::Identity) return x;
+  if (source.producer == Producer::Norm) {
+    const Tensor scaled = normalize(x, source.aux) * gain_of(source.gain, source.zero_centered, x);
+    return source.shift.defined() ? scaled + source.shift.to(x.scalar_type()) : scaled;
+  }
+  const int64_t width = source.gated ? x.size(1) / 2 : x.size(1);
+  const auto [value, slope] = activate(source.activation, x.narrow(1, 0, width));
+  if (source.producer == Producer::Activation) {
+    return source.gated ? value * x.narrow(1, width, width) : value;
+  }
+  const Tensor grad = widen(source.aux);
+  if (!source.gated) return slope * grad;
+  return at::cat({slope * x.narrow(1, width, width) * grad, value * grad}, 1);
+}
+
+// Tensor by tensor: dividing by a scalar multiplies by its reciprocal, which rounds differently.
+Tensor scale_for(const Tensor& amax, const Tensor& fp8_max, int margin) {
+  return (fp8_max / amax / headroom(margin)).clamp(kSmallestScale, kLargestScale);
+}
+
+Tensor settle_scale(const Tensor& stored, const Tensor& amax, const ScaleRule& rule) {
+  Tensor fresh = scale_for(amax, at::full_like(amax, format_max(rule.format)), rule.margin);
+  if (rule.power_of_two) fresh = fresh.view(at::kInt).bitwise_and(-0x800000).view(at::kFloat);
+  fresh = at::where(amax == 0, 1, fresh);
+
+  Tensor scale = rule.source == ScaleSource::Measured ? fresh : stored[kScale];
+  Tensor recast = at::zeros_like(amax);
+  if (rule.source == ScaleSource::Guarded) {
+    const Tensor landed = amax * scale;
+    const Tensor stale = (stored[kMark] == 0) |
+                         (landed > kClipTolerance * format_max(rule.format)) |
+                         (landed * headroom(rule.margin) < lowest_useful_amax(rule.format));
+    recast = stale & (amax != 0) & (fresh != scale);
+    scale = at::where(recast, fresh, scale);
+  }
+  return at::stack({at::ones_like(scale) / scale, scale, amax, recast.to(at::kFloat)});
+}
+
+// Not every card and build has it, and the only way to ask is to try.
+Tensor scaled_mm(const Tensor& left, const Tensor& right, const Tensor& one) {
+  static std::atomic<bool> offered = true;
+  try {
+    if (offered) return at::_scaled_mm(left, right.t(), one, one, {}, {}, at::kFloat);
+  } catch (const c10::OutOfMemoryError&) {
+    throw;
+  } catch (const c10::Error&) {
+    offered = false;
+  }
+  return {};
+}
+
+}  // namespace
+
+Tensor produce(const SourceTensors& source) {
+  const Tensor x = widen(source.parts.size() == 1 ? source.parts[0] : at::cat(source.parts));
+  const Tensor values = apply_producer(source, x.contiguous());
+  return source.keep.defined() ? at::where(source.keep.unsqueeze(1), values, 0) : values;
+}
+
+CastResult cast(const SourceTensors& source, const ScaleRule& rule, const Tensor& stored,
+                bool measure, bool record, CastOutputs outputs) {
+  const Tensor values = portable::produce(source);
+  const Tensor finite = values.isfinite();
+  const Tensor amax = measure && values.numel() > 0 ? at::where(finite, values.abs(), 0).amax()
+                                                    : at::zeros({}, values.options());
+  CastResult result;
+  result.record = settle_scale(stored, amax, rule);
+  if (record) stored[kAmax].clamp_min_(amax);
+  if (outputs.sums) result.sums = values.sum(0).to(*outputs.sums);
+  if (!outputs.data && !outputs.transposed) return result;
+
+  // PyTorch's own conversion does not saturate in every release, so clamp first.
+  const float limit = format_max(rule.format);
+  Tensor bytes = (values * result.record[kScale]).clamp(-limit, limit).to(fp8_type(rule.format));
+  bytes = at::where(finite, bytes.view(at::kByte), kNanByte);
+  bytes = at::constant_pad_nd(
+      bytes, {0, padded(bytes.size(1)) - bytes.size(1), 0, padded(bytes.size(0)) - bytes.size(0)});
+  if (outputs.data) result.data = bytes.contiguous();
+  if (outputs.transposed) result.transposed = bytes.t().clone(at::MemoryFormat::Contiguous);
+  return result;
+}
+
+Tensor product(const Fp8Tensor& left, const Fp8Tensor& right, int64_t rows, bool try_scaled_mm) {
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const Tensor a = left.data.narrow(0, 0, rows).view(fp8_type(left.format));
+  const Tensor b = right.data.view(fp8_type(right.format));
+  Tensor sums;
+  if (a.is_cuda()) {
+    if (try_scaled_mm) sums = scaled_mm(a, b, at::ones({}, left.record.options()));
+    // BF16 holds every FP8 value exactly.
+    if (!sums.defined()) sums = at::mm(a.to(at::kBFloat16), b.to(at::kBFloat16).t(), at::kFloat);
+  } else {
+    sums = at::mm(a.to(at::kFloat), b.to(at::kFloat).t());
+  }
+  return sums.mul_(left.record[kScaleInv]).mul_(right.record[kScaleInv]);
+}
+
+void update_scales(const Tensor& state, const ScaleUpdate& update, const Tensor& chosen_amax,
+                   const Tensor& chosen_scale) {
+  const Tensor newest = state.select(1, kAmax);
+  const Tensor position = state.select(1, kMark).to(at::kLong).remainder(update.history_length);
+  const Tensor history = state.narrow(1, kRecordSize, update.history_length)
+                             .scatter(1, position.unsqueeze(1), newest.unsqueeze(1));
+
+  const Tensor amax = chosen_amax.defined() ? chosen_amax
+                      : update.most_recent  ? newest
+                                            : history.amax(1);
+  Tensor fp8_max = at::full_like(newest, format_max(update.forward_format));
+  fp8_max.slice(0, kGradOutput, std::nullopt, kOperands).fill_(format_max(update.backward_format));
+  const Tensor wanted =
+      chosen_scale.defined() ? chosen_scale : scale_for(amax, fp8_max, update.margin);
+  const Tensor judged = chosen_scale.defined() ? wanted : amax;
+  const Tensor scale =
+      at::where((judged > 0) & judged.isfinite(), wanted.clamp(kSmallestScale, kLargestScale),
+                state.select(1, kScale));
+
+  const Tensor record = at::stack(
+      {at::ones_like(scale) / scale, scale, at::zeros_like(scale), (position + 1).to(at::kFloat)},
+      1);
+  const Tensor used = state.narrow(1, 0, kRecordSize + update.history_length);
+  used.copy_(at::where((newest != 0).unsqueeze(1), at::cat({record, history}, 1), used));
+}
+
+Tensor norm_stats(const Tensor& input, bool centered, double eps) {
+  const Tensor x = widen(input);
+  const Tensor mean = centered ? x.mean(1, true) : at::zeros({x.size(0), 1}, x.options());
+  return at::cat({mean, ((x - mean).square().mean(1, true) + eps).rsqrt()}, 1);
+}
+
+std::tuple<Tensor, Tensor> norm_backward(const Tensor& grad, const Tensor& input,
+                                         const Tensor& stats, const Tensor& gain, bool centered,
+                                         bool zero_centered) {
+  const Tensor dy = widen(grad);
+  const Tensor unit = normalize(widen(input), stats);
+  const Tensor scaled = dy * gain_of(gain, zero_centered, dy);
+  Tensor dx = scaled - unit * (scaled * unit).mean(1, true);
+  if (centered) dx -= scaled.mean(1, true);
+  return {(dx * stats.narrow(1, 1, 1)).to(input.scalar_type()).contiguous(),
+          at::stack({(dy * unit).sum(0), dy.sum(0)})};
+}
+
+}  // namespace tfp8::ops::portable

@@ -1,0 +1,155 @@
+#include "ops/selection.h"
+
+#include <ATen/Parallel.h>
+#include <c10/core/DeviceGuard.h>
+
+#include <array>
+#include <atomic>
+#include <mutex>
+#include <set>
+
+#include "cpu/backend.h"
+
+#if !defined(_OPENMP) && AT_PARALLEL_OPENMP
+#error "at::parallel_for is inlined here: without OpenMP it would silently use one thread"
+#endif
+
+namespace tfp8::ops {
+namespace {
+
+std::atomic<Mode> current_mode = Mode::Auto;
+std::atomic<bool> guest_failed = false;
+std::atomic<const Backend*> chosen_for_cpu = nullptr;
+std::atomic<void (*)(const std::string&)> warning_handler = nullptr;
+thread_local const Backend* under_probe = nullptr;
+
+std::mutex warned_mutex;
+std::set<std::string> warned;
+
+const std::vector<std::unique_ptr<Backend>>& cpu_backends() {
+  static const auto backends = [] {
+    const cpu::Threads threads{
+        at::get_num_threads,
+        [](int64_t size, int64_t grain, const std::function<void(int64_t, int64_t)>& body) {
+          at::parallel_for(0, size, grain, body);
+        }};
+    std::vector<std::unique_ptr<Backend>> all;
+    for (const cpu::Kernels* kernels : cpu::supported_kernels()) {
+      all.push_back(cpu::make_backend(*kernels, threads));
+    }
+    return all;
+  }();
+  return backends;
+}
+
+// Returns a warning if the backend must not be used.
+std::string objection_to(const Backend& backend, c10::Device device) {
+  under_probe = &backend;
+  std::string fault;
+  try {
+    fault = probe(device);
+  } catch (const c10::OutOfMemoryError&) {
+    // Says nothing about the kernels: probe again next time.
+    under_probe = nullptr;
+    throw;
+  } catch (const std::exception& error) {
+    fault = error.what();
+  }
+  under_probe = nullptr;
+  if (fault.empty()) return fault;
+  return "THE " + backend.name() + " KERNELS FAILED THEIR SELF-TEST on " + device.str() + ": " +
+         fault +
+         ". Using the portable backend, which is correct but much slower. Run `transformer-fp8 "
+         "check` for details";
+}
+
+#ifdef TFP8_CUDA
+const Backend* cuda_backend_for(c10::Device device) {
+  enum class Verdict { Unknown, Passed, Failed };
+  struct Card {
+    std::once_flag made;
+    std::unique_ptr<Backend> backend;
+    std::atomic<Verdict> verdict;
+  };
+  static std::array<Card, 128> cards;
+  Card& card = cards.at(device.index());
+  std::call_once(card.made, [&] { card.backend = make_cuda_backend(device.index()); });
+
+  // Two threads may both probe, which is harmless. A lock held over a warning could deadlock.
+  if (card.verdict == Verdict::Unknown) {
+    const c10::DeviceGuard guard(device);
+    if (is_capturing_cuda_graph()) return card.backend.get();
+    const std::string objection = objection_to(*card.backend, device);
+    card.verdict = objection.empty() ? Verdict::Passed : Verdict::Failed;
+    if (!objection.empty()) warn_once(objection);
+  }
+  return card.verdict == Verdict::Passed || current_mode == Mode::Native ? card.backend.get()
+                                                                         : nullptr;
+}
+#endif
+
+}  // namespace
+
+const Backend* backend_for(c10::Device device) {
+  if (under_probe != nullptr) return under_probe;
+  if (current_mode == Mode::Portable) return nullptr;
+  if (device.is_cpu()) {
+    if (guest_failed && current_mode != Mode::Native) return nullptr;
+    const Backend* chosen = chosen_for_cpu;
+    return chosen != nullptr ? chosen : cpu_backends().front().get();
+  }
+#ifdef TFP8_CUDA
+  if (device.is_cuda()) return cuda_backend_for(device);
+#endif
+  warn_once("this build has no kernels for " + c10::DeviceTypeName(device.type(), true) +
+            " devices, so the slower portable backend runs" +
+            (device.is_cuda() ? ". Install the CUDA Toolkit (nvcc) and rebuild" : ""));
+  return nullptr;
+}
+
+std::vector<std::string> cpu_backend_names() {
+  std::vector<std::string> names;
+  for (const auto& backend : cpu_backends()) names.push_back(backend->name());
+  return names;
+}
+
+void use_mode(Mode mode) { current_mode = mode; }
+
+void use_cpu_backend(const std::string& name) {
+  const Backend* found = nullptr;
+  for (const auto& backend : cpu_backends()) {
+    if (backend->name() == name) found = backend.get();
+  }
+  TORCH_CHECK_VALUE(found != nullptr, "no backend named '", name, "' can run here");
+  guest_failed = false;
+  chosen_for_cpu = found;
+}
+
+void use_guest_backend(const Backend* backend, bool probe) {
+  std::string objection;
+  if (probe) {
+    // A new device has been told nothing yet.
+    {
+      const std::lock_guard lock(warned_mutex);
+      warned.clear();
+    }
+    objection = objection_to(*backend, c10::kCPU);
+  }
+  guest_failed = !objection.empty();
+  chosen_for_cpu = backend;
+  if (!objection.empty()) warn_once(objection);
+}
+
+void warn_once(const std::string& message) {
+  // The first real call will say it, where a warning turned into an error cannot fail the probe.
+  if (under_probe != nullptr) return;
+  {
+    const std::lock_guard lock(warned_mutex);
+    if (!warned.insert(message).second) return;
+  }
+  if (auto* handler = warning_handler.load()) handler("transformer_fp8: " + message + ".");
+}
+
+void set_warning_handler(void (*handler)(const std::string&)) { warning_handler = handler; }
+
+}  // namespace tfp8::ops

@@ -1,0 +1,39 @@
+// Which backend serves a device. Null means the portable one, which works on tensors.
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/backend.h"
+
+namespace tfp8::ops {
+
+const Backend* backend_for(c10::Device device);
+
+// For `check` and the tests. Native runs a device's own kernels even if they failed the probe.
+enum class Mode { Auto, Portable, Native };
+void use_mode(Mode mode);
+
+// The paths that this CPU can run, fastest first.
+std::vector<std::string> cpu_backend_names();
+void use_cpu_backend(const std::string& name);
+// Serves CPU tensors with a backend from another library, such as the CUDA sources on the host.
+void use_guest_backend(const Backend* backend, bool probe);
+
+// Says each distinct thing once.
+void warn_once(const std::string& message);
+void set_warning_handler(void (*handler)(const std::string&));
+
+// Runs the current backend on small integers, whose sums every card gets exactly. Returns what went
+// wrong, or nothing.
+std::string probe(c10::Device device);
+
+#ifdef TFP8_CUDA
+std::unique_ptr<Backend> make_cuda_backend(int device);
+bool is_capturing_cuda_graph();
+#endif
+
+}  // namespace tfp8::ops

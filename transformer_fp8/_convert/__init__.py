@@ -1,0 +1,1 @@
+"""Turning stock models into FP8 ones, and back."""

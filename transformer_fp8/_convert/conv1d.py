@@ -1,0 +1,20 @@
+"""GPT-2's linear layer. It must stay a Conv1D, or PEFT would merge its weight transposed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+from transformers import pytorch_utils
+
+from transformer_fp8._extension import ops
+from transformer_fp8._layers.base import Fp8Module
+
+
+class Conv1D(Fp8Module, pytorch_utils.Conv1D):
+    def forward(self, x: Tensor) -> Any:
+        call = self._scaling.plan(x, self.training)
+        if call is None:
+            return pytorch_utils.Conv1D.forward(self, x)
+        biases = [] if self.bias is None else [self.bias]
+        return ops.linear.default(x, *self._product(call, [self.weight.t()], biases))

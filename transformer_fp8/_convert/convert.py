@@ -1,0 +1,131 @@
+"""`convert` and `revert`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+from typing import Any, TypeVar
+
+from torch import nn
+
+from transformer_fp8._convert import classes, selection
+from transformer_fp8._convert.summary import summary
+from transformer_fp8._layers.base import Fp8Module
+from transformer_fp8._layers.linear import Linear
+from transformer_fp8._scaling import update
+from transformer_fp8._scaling.groups import group_name
+from transformer_fp8.recipe import DelayedScaling, Float8CurrentScaling, Recipe, _check_recipe
+
+Model = TypeVar("Model", bound=nn.Module)
+Skip = str | Iterable[str] | Callable[[str, nn.Module], bool]
+
+_FEW_WEIGHTS = 0.5
+# In eval mode these would bypass their Linear children with a fused kernel of PyTorch's.
+_FAST_PATH_SWITCHES = (
+    (nn.TransformerEncoderLayer, "activation_relu_or_gelu"),
+    (nn.TransformerEncoder, "use_nested_tensor"),
+)
+
+
+def convert(
+    model: Model,
+    recipe: Recipe | None = None,
+    *,
+    skip: Skip = (),
+    fp8_group: Any = None,
+    fp8_eval: bool = True,
+) -> Model:
+    """Makes `model`'s linear layers run in FP8, in place, and returns it.
+
+    Parameters, hooks and state-dict keys stay as they are. Heads, MoE routers and LoRA adapters are
+    left alone, and so is whatever `skip` names: globs, or a `(name, module)` predicate.
+
+    The default recipe is `Float8CurrentScaling()`, or `DelayedScaling()` with an `fp8_group`.
+    `fp8_eval=False` runs `eval()` mode in high precision.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"convert takes an nn.Module, not {model!r}")
+    _check_recipe(recipe, "recipe")
+    group = group_name(fp8_group)
+    recipe = recipe or (Float8CurrentScaling() if group is None else DelayedScaling())
+    if group is not None and not recipe.delayed():
+        raise ValueError(f"fp8_group has no effect on {recipe}, which reduces no amax")
+
+    layers = list(selection.linear_layers(model))
+    skipped = _skipped(skip, layers)
+    for name, module, reason in layers:
+        vars(module).pop("_fp8_skipped", None)
+        if id(module) in skipped:
+            _restore(module)
+            vars(module)["_fp8_skipped"] = True
+        elif reason is None:
+            _swap(name, module)._scaling.configure(recipe, group, fp8_eval)
+    for module in model.modules():
+        for kind, switch in _FAST_PATH_SWITCHES:
+            if isinstance(module, kind) and "_fp8_switch" not in vars(module):
+                vars(module)["_fp8_switch"] = (switch, getattr(module, switch))
+                setattr(module, switch, False)
+
+    if not skipped and (share := summary(model).fp8_share) < _FEW_WEIGHTS:
+        warnings.warn(
+            f"transformer_fp8: convert reached only {share:.0%} of the weights. "
+            "print(transformer_fp8.summary(model)) says why.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return model
+
+
+def revert(model: Model) -> Model:
+    """Undoes `convert`, in place, and returns the model."""
+    for module in model.modules():
+        _restore(module)
+        vars(module).pop("_fp8_skipped", None)
+        if "_fp8_switch" in vars(module):
+            setattr(module, *vars(module).pop("_fp8_switch"))
+    return model
+
+
+def _skipped(skip: Skip, layers: list[tuple[str, nn.Module, str | None]]) -> set[int]:
+    """A glob covers a layer if it matches the layer's name, its end, or one of its parents'."""
+    if callable(skip):
+        return {id(module) for name, module, _ in layers if skip(name, module)}
+    found = set()
+    for glob in [skip] if isinstance(skip, str) else skip:
+        if not isinstance(glob, str):
+            raise TypeError(f"skip must hold name globs, not {glob!r}")
+        matches = {id(m) for name, m, _ in layers if fnmatchcase(f".{name}.", f"*.{glob}.*")}
+        if not matches:
+            message = f"transformer_fp8: skip={glob!r} matches no linear layer."
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        found |= matches
+    return found
+
+
+def _swap(name: str, module: Any) -> Fp8Module:
+    if isinstance(module, Fp8Module):
+        vars(module).setdefault("_fp8_before", (None, None, module.recipe))
+        return module
+    ours: type = Linear
+    if not isinstance(module, nn.Linear):
+        from transformer_fp8._convert.conv1d import Conv1D
+
+        ours = Conv1D
+    stock = type(module)
+    classes.set_class(module, classes.combined(stock, ours))
+    vars(module)["_fp8_before"] = (stock, ours, None)
+    module._start_scaling(1, None, name)
+    swapped: Fp8Module = module
+    return swapped
+
+
+def _restore(module: Any) -> None:
+    if "_fp8_before" not in vars(module):
+        return
+    stock, ours, recipe = vars(module).pop("_fp8_before")
+    if stock is None:
+        module._scaling.configure(recipe, None, True)
+        return
+    update.unregister(vars(module).pop("_scaling"))
+    classes.set_class(module, classes.without(type(module), classes.combined(stock, ours), stock))

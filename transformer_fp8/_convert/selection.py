@@ -1,0 +1,82 @@
+"""Which layers `convert` leaves alone, and why."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from transformer_fp8._convert.classes import has_foreign_forward
+from transformer_fp8._layers.base import Fp8Module
+from transformer_fp8._scaling.saving import plain_name
+
+HEAD = "output or classifier head"
+_HEAD_NAMES = {"lm_head", "embed_out", "classifier", "score", "qa_outputs", "seq_relationship"}
+_TOP_LEVEL_HEAD_NAMES = {"head", "output"}
+_GATE_NAMES = {"gate", "shared_expert_gate"}
+_CONVERTIBLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def stock_base(module: nn.Module) -> type[nn.Module] | None:
+    """nn.Linear or Hugging Face's Conv1D, if the module is one."""
+    if isinstance(module, nn.Linear):
+        return nn.Linear
+    conv1d = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
+    return conv1d if conv1d is not None and isinstance(module, conv1d) else None
+
+
+def linear_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str | None]]:
+    """Each layer's name, the layer, and the reason to leave it alone, if there is one."""
+    modules = dict(model.named_modules())
+    heads = _output_weights(model)
+    for path, module in modules.items():
+        if isinstance(module, Fp8Module) or stock_base(module) is not None:
+            parent = modules.get(path.rpartition(".")[0]) if path else None
+            name = plain_name(path)
+            yield name, module, _obstacle(module, parent) or _role(name, module, parent, heads)
+
+
+def _output_weights(model: nn.Module) -> set[int]:
+    weights = set()
+    for module in model.modules():
+        head = module if isinstance(module, nn.Embedding) else None
+        if hasattr(type(module), "get_output_embeddings"):
+            head = module.get_output_embeddings()  # type: ignore[operator]
+        if isinstance(head, nn.Module):
+            weights |= {id(parameter) for parameter in head.parameters()}
+    return weights
+
+
+def _obstacle(module: nn.Module, parent: nn.Module | None) -> str | None:
+    if isinstance(module, Fp8Module):
+        return None
+    base = stock_base(module)
+    assert base is not None
+    if type(module).forward is not base.forward:
+        return f"{type(module).__name__} has its own forward"
+    if has_foreign_forward(module):
+        return "its forward was replaced on the instance"
+    if isinstance(parent, nn.MultiheadAttention):
+        return "nn.MultiheadAttention reads its weight without calling it"
+    if parametrize.is_parametrized(module):
+        return "its weight is parametrized"
+    if nn.parameter.is_lazy(module.weight):
+        return "its size is not known yet"
+    if module.weight.dtype not in _CONVERTIBLE_DTYPES:
+        return f"its weight is {module.weight.dtype}"
+    return None
+
+
+def _role(name: str, module: nn.Module, parent: nn.Module | None, heads: set[int]) -> str | None:
+    parts = name.split(".")
+    if any(part.startswith("lora_") for part in parts):
+        return "LoRA adapter"
+    if "router" in parts or (parts[-1] in _GATE_NAMES and hasattr(parent, "experts")):
+        return "MoE router"
+    tied = any(id(parameter) in heads for parameter in module.parameters(recurse=False))
+    if tied or _HEAD_NAMES.intersection(parts) or name in _TOP_LEVEL_HEAD_NAMES:
+        return HEAD
+    return None

@@ -1,0 +1,1 @@
+"""Modules. Each holds parameters and calls an operator."""

@@ -1,0 +1,126 @@
+"""What every module that holds a product shares: its scaling state, and the operator's arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from transformer_fp8 import _plan
+from transformer_fp8._extension import ops
+from transformer_fp8._scaling import meta, saving
+from transformer_fp8._scaling.layer import Call, Scaling
+from transformer_fp8.recipe import Recipe, _check_recipe
+
+
+class Fp8Module(nn.Module):
+    # Class-level defaults: a converted module never ran our __init__.
+    fuse_wgrad_accumulation = False
+    _scaling: Scaling
+
+    def _start_scaling(self, products: int, recipe: Recipe | None, name: str | None) -> None:
+        _check_recipe(recipe, "recipe")
+        shapes = [tuple(parameter.shape) for parameter in self.parameters(recurse=False)]
+        self._scaling = Scaling(products, f"{name}{shapes}")
+        self._scaling.recipe = recipe
+        self._scaling.attach(self)
+
+    @property
+    def recipe(self) -> Recipe | None:
+        """The layer's own recipe. With one, it runs in FP8 outside any `fp8_autocast`."""
+        return self._scaling.recipe
+
+    @property
+    def fp8_meta(self) -> dict[str, Any]:
+        """A snapshot of the scales and histories. Writing to it changes nothing."""
+        return meta.fp8_meta(self._scaling)
+
+    def _product(
+        self,
+        call: Call,
+        weights: list[Tensor],
+        biases: list[Tensor],
+        is_first_microbatch: bool | None = None,
+        index: int = 0,
+    ) -> tuple[Any, ...]:
+        """The operator arguments for this module's product number `index`."""
+        state = call.state[index * _plan.OPERANDS : (index + 1) * _plan.OPERANDS]
+        cast: list[Tensor] = []
+        if is_first_microbatch is not None and not torch.compiler.is_compiling():
+            cast = self._cached_cast(call, state, weights, is_first_microbatch, index)
+        main_grad = _main_grad(weights) if self.fuse_wgrad_accumulation else None
+        plan = (*call.fields, int(bool(is_first_microbatch)))
+        return plan, weights, biases, state, cast, main_grad
+
+    def _cached_cast(
+        self, call: Call, state: list[Tensor], weights: list[Tensor], refresh: bool, index: int
+    ) -> list[Tensor]:
+        if call.fields[_plan.RULES] == _plan.HIGH:
+            return []
+        cache = self._scaling.weight_casts
+        stamp = (call.fields, [(w.data_ptr(), w.is_inference() or w._version) for w in weights])
+        if refresh or index not in cache or cache[index][0] != stamp:
+            parts = [weight.detach() for weight in weights]
+            rule = _plan.rule(call.fields, _plan.WEIGHT)
+            stored = state[_plan.WEIGHT] if state else None
+            cast = ops.cast if call.fields[-1] == _plan.NOT_RECORDING else ops.cast_recording
+            with torch.inference_mode(False):
+                data, transposed, record, _ = cast(parts, rule, stored, transposed=True)
+            cache[index] = (stamp, [data, record, transposed])
+        return cache[index][1]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        self._scaling.weight_casts.clear()
+        self._scaling.follow_owner()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._scaling.attach(self)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        saving.write_metadata(self._scaling, destination, prefix[:-1])
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+        forgive_extra_state(prefix, unexpected_keys)
+        self._scaling.follow_owner()
+        try:
+            saving.read_metadata(self._scaling, local_metadata, prefix[:-1])
+        except ValueError as error:
+            error_msgs.append(str(error))
+
+
+def forgive_extra_state(prefix: str, unexpected_keys: list[str]) -> None:
+    """Transformer Engine's `_extra_state` is a pickle, so it is accepted and never opened."""
+    unexpected_keys[:] = [
+        key
+        for key in unexpected_keys
+        if not (key.startswith(prefix) and key.rpartition(".")[2] == "_extra_state")
+    ]
+
+
+def _main_grad(weights: list[Tensor]) -> Tensor | None:
+    if not (weights[0].requires_grad and torch.is_grad_enabled()):
+        return None
+    main_grad: Tensor | None = getattr(weights[0], "main_grad", None)
+    if main_grad is None:
+        raise AttributeError(
+            "fuse_wgrad_accumulation=True needs a `main_grad` tensor on the weight"
+        )
+    return main_grad

@@ -1,0 +1,1 @@
+"""Which recipe a call uses, and the state of delayed scaling."""

@@ -1,0 +1,4 @@
+"""Recipes, under Transformer Engine's module name."""
+
+from transformer_fp8.recipe import *  # noqa: F403
+from transformer_fp8.recipe import __all__ as __all__

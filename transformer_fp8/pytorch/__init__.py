@@ -1,0 +1,4 @@
+"""The whole interface, under Transformer Engine's module name."""
+
+from transformer_fp8 import *  # noqa: F403
+from transformer_fp8 import __all__ as __all__

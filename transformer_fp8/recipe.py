@@ -1,0 +1,182 @@
+"""Recipes: which FP8 formats a layer uses, and where its scales come from."""
+
+from __future__ import annotations
+
+import dataclasses as _dataclasses
+import enum as _enum
+import typing as _typing
+from collections.abc import Callable as _Callable
+
+import torch as _torch
+
+from transformer_fp8 import _plan
+
+__all__ = ["DelayedScaling", "Float8CurrentScaling", "Format", "MMParams", "Recipe"]
+
+
+class _Limits(_typing.NamedTuple):
+    max_fwd: float
+    max_bwd: float
+
+
+class Format(_enum.Enum):
+    """E4M3 everywhere, or HYBRID: E5M2 for gradients. No product takes E5M2 on both sides."""
+
+    E4M3 = _Limits(448.0, 448.0)
+    E5M2 = _Limits(57344.0, 57344.0)
+    HYBRID = _Limits(448.0, 57344.0)
+
+
+def _require(valid: bool, name: str, value: object, expected: str) -> None:
+    if not valid:
+        raise ValueError(f"{name} must be {expected}, not {value!r}")
+
+
+def _require_flags(owner: object, *names: str) -> None:
+    for name in names:
+        value = getattr(owner, name)
+        _require(isinstance(value, bool), name, value, "True or False")
+
+
+def _require_range(name: str, value: object, lowest: int, highest: int) -> None:
+    valid = isinstance(value, int) and not isinstance(value, bool) and lowest <= value <= highest
+    _require(valid, name, value, f"an integer from {lowest} to {highest}")
+
+
+@_dataclasses.dataclass(frozen=True)
+class MMParams:
+    """`use_split_accumulator=False` lets Ada and Hopper keep partial sums in reduced precision."""
+
+    use_split_accumulator: bool = True
+
+    def __post_init__(self) -> None:
+        _require_flags(self, "use_split_accumulator")
+
+
+@_dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """What all recipes share.
+
+    `override_linear_precision` keeps the forward, input-gradient or weight-gradient product in high
+    precision. `fp8_dpa`, `fp8_mha` and `backward_override` are accepted only at their defaults.
+    """
+
+    override_linear_precision: tuple[bool, bool, bool] = (False, False, False)
+    fp8_gemm_fprop: MMParams = MMParams(use_split_accumulator=False)
+    fp8_gemm_dgrad: MMParams = MMParams()
+    fp8_gemm_wgrad: MMParams = MMParams()
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+    backward_override: None = None
+
+    if _typing.TYPE_CHECKING:
+        fp8_format: _typing.ClassVar[Format]
+        _fields: _typing.ClassVar[tuple[int, ...]]
+
+    def __post_init__(self) -> None:
+        if not hasattr(self, "fp8_format"):
+            raise TypeError("Recipe is a base class: use DelayedScaling or Float8CurrentScaling")
+        usable = self.fp8_format in (Format.E4M3, Format.HYBRID)
+        _require(usable, "fp8_format", self.fp8_format, "Format.E4M3 or Format.HYBRID")
+        for name in ("fp8_dpa", "fp8_mha", "backward_override"):
+            if value := getattr(self, name):
+                raise NotImplementedError(f"{name}={value!r} is not implemented")
+        high = self.override_linear_precision
+        valid = isinstance(high, tuple | list) and [type(flag) for flag in high] == [bool] * 3
+        _require(valid, "override_linear_precision", high, "three booleans")
+        object.__setattr__(self, "override_linear_precision", tuple(high))
+
+        precisions = []
+        for name, is_high in zip(("fprop", "dgrad", "wgrad"), high, strict=True):
+            params = getattr(self, f"fp8_gemm_{name}")
+            _require(isinstance(params, MMParams), f"fp8_gemm_{name}", params, "an MMParams")
+            in_fp8 = _plan.FP8 if params.use_split_accumulator else _plan.FAST_FP8
+            precisions.append(_plan.HIGH if is_high else in_fp8)
+        backward = _plan.E5M2 if self.fp8_format is Format.HYBRID else _plan.E4M3
+        rules = self._rule(_plan.E4M3) * 2 + self._rule(backward)
+        object.__setattr__(self, "_fields", (*rules, *precisions))
+
+    def _rule(self, format: int) -> tuple[int, ...]:
+        """How one operand is cast: its format, scale source, margin and rounding."""
+        raise NotImplementedError
+
+    # Pickles hold only the public fields, so that the private ones may change.
+    def __getstate__(self) -> dict[str, object]:
+        return {field.name: getattr(self, field.name) for field in _dataclasses.fields(self)}
+
+    def __setstate__(self, state: dict[str, _typing.Any]) -> None:
+        type(self).__init__(self, **state)
+
+    def __repr__(self) -> str:
+        changed = (f for f in _dataclasses.fields(self) if getattr(self, f.name) != f.default)
+        fields = ", ".join(f"{field.name}={getattr(self, field.name)}" for field in changed)
+        return f"{type(self).__name__}({fields})"
+
+    def delayed(self) -> bool:
+        return isinstance(self, DelayedScaling)
+
+    def float8_current_scaling(self) -> bool:
+        return isinstance(self, Float8CurrentScaling)
+
+
+@_dataclasses.dataclass(frozen=True, repr=False)
+class DelayedScaling(Recipe):
+    """One scale for each tensor, taken from its amax in earlier steps: one pass over memory.
+
+    The scale is `fp8_max / amax / 2**margin`. `amax_compute_algo` is "max", "most_recent" or
+    `f(history) -> amax`, and `scaling_factor_compute_algo` is `f(amax, scale, fp8_max, recipe)`.
+    Both callables get many layers at once, a column for each tensor.
+
+    With `guard`, a tensor that the stored scale would clip or crush is cast again at its own scale.
+    With `auto_update`, scales update after each optimizer step; without, call `update_scales()`.
+    """
+
+    margin: int = 0
+    fp8_format: Format = Format.HYBRID  # type: ignore[misc]
+    amax_history_len: int = 1024
+    amax_compute_algo: str | _Callable[[_torch.Tensor], _torch.Tensor] = "max"
+    scaling_factor_compute_algo: _Callable[..., _torch.Tensor] | None = None
+    reduce_amax: bool = True
+    _: _dataclasses.KW_ONLY
+    interval: int = 1
+    guard: bool = True
+    auto_update: bool = True
+
+    def __post_init__(self) -> None:
+        _require_range("margin", self.margin, 0, 64)
+        _require_range("amax_history_len", self.amax_history_len, 1, 2**20)
+        _require_flags(self, "reduce_amax", "guard", "auto_update")
+        algo, scaler = self.amax_compute_algo, self.scaling_factor_compute_algo
+        known = callable(algo) or algo in ("max", "most_recent")
+        _require(known, "amax_compute_algo", algo, "'max', 'most_recent' or a callable")
+        known = scaler is None or callable(scaler)
+        _require(known, "scaling_factor_compute_algo", scaler, "None or a callable")
+        if self.interval != 1:
+            raise NotImplementedError(
+                f"interval={self.interval!r} is not implemented: set auto_update=False and call "
+                "update_scales() when you want"
+            )
+        super().__post_init__()
+
+    def _rule(self, format: int) -> tuple[int, ...]:
+        return (format, _plan.GUARDED if self.guard else _plan.STORED, self.margin, 0)
+
+
+@_dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class Float8CurrentScaling(Recipe):
+    """One scale for each tensor, taken from its own amax: no state, and two passes over memory."""
+
+    fp8_format: Format = Format.HYBRID  # type: ignore[misc]
+    use_power_2_scales: bool = False
+
+    def __post_init__(self) -> None:
+        _require_flags(self, "use_power_2_scales")
+        super().__post_init__()
+
+    def _rule(self, format: int) -> tuple[int, ...]:
+        return (format, _plan.MEASURED, 0, int(self.use_power_2_scales))
+
+
+def _check_recipe(recipe: object, name: str) -> None:
+    if recipe is not None and not isinstance(recipe, Recipe):
+        raise TypeError(f"{name} must be a recipe such as DelayedScaling(), not {recipe!r}")
