@@ -1,0 +1,127 @@
+// Hands the CUDA backend to Python, with every output poisoned and fenced.
+#include <algorithm>
+#include <cstring>
+#include <list>
+#include <stdexcept>
+#include <vector>
+
+#include "card.h"
+#include "cuda/backend.h"
+
+namespace {
+
+using namespace tfp8;
+
+// Stands in for outputs during one call, then checks the fences and copies the results back. Under
+// AddressSanitizer its own, tighter, red zones do the fencing.
+class Outputs {
+ public:
+  template <class T>
+  void replace(T*& pointer, int64_t bytes) {
+    if (pointer == nullptr) return;
+    buffers_.push_back({pointer, std::vector<unsigned char>(bytes + 2 * kFence, kPoison)});
+    pointer = reinterpret_cast<T*>(buffers_.back().bytes.data() + kFence);
+  }
+
+  void copy_back() const {
+    const auto touched = [](unsigned char byte) { return byte != kPoison; };
+    for (const auto& [original, bytes] : buffers_) {
+      if (std::any_of(bytes.begin(), bytes.begin() + kFence, touched) ||
+          std::any_of(bytes.end() - kFence, bytes.end(), touched)) {
+        throw std::logic_error("a kernel wrote outside an output");
+      }
+      std::copy(bytes.begin() + kFence, bytes.end() - kFence,
+                static_cast<unsigned char*>(original));
+    }
+  }
+
+ private:
+#ifdef __SANITIZE_ADDRESS__
+  static constexpr int64_t kFence = 0;
+#else
+  static constexpr int64_t kFence = int64_t{1} << 17;
+#endif
+  // Huge, or NaN, in every format.
+  static constexpr unsigned char kPoison = 0x7E;
+  struct Buffer {
+    void* original;
+    std::vector<unsigned char> bytes;
+  };
+  std::list<Buffer> buffers_;
+};
+
+class Fenced final : public Backend {
+ public:
+  std::string name() const override { return "host-" + inner_->name(); }
+
+  int64_t cast_scratch(int64_t rows, int64_t cols, bool sums) const override {
+    return inner_->cast_scratch(rows, cols, sums);
+  }
+
+  void cast(const Cast& original) const override {
+    Cast cast = original;
+    const Source& source = cast.source;
+    Outputs outputs;
+    outputs.replace(cast.record, sizeof(ScaleRecord));
+    outputs.replace(cast.data, padded(source.rows) * padded(source.cols));
+    outputs.replace(cast.transposed, padded(source.rows) * padded(source.cols));
+    outputs.replace(cast.column_sums, source.cols * size_of(cast.sums_dtype));
+    outputs.replace(cast.scratch,
+                    4 * cast_scratch(source.rows, source.cols, cast.column_sums != nullptr));
+    inner_->cast(cast);
+    outputs.copy_back();
+  }
+
+  void produce(const Source& source, void* out) const override {
+    Outputs outputs;
+    outputs.replace(out, source.rows * source.cols * size_of(source.dtype));
+    inner_->produce(source, out);
+    outputs.copy_back();
+  }
+
+  int64_t product_scratch() const override { return inner_->product_scratch(); }
+  bool adds_bias(Dtype dtype) const override { return inner_->adds_bias(dtype); }
+  Declined product(const Product& product) const override { return inner_->product(product); }
+  void update_scales(const ScaleUpdate& update) const override { inner_->update_scales(update); }
+
+  void norm_stats(const NormStats& original) const override {
+    NormStats norm = original;
+    Outputs outputs;
+    outputs.replace(norm.stats, norm.rows * int64_t{sizeof(RowStats)});
+    inner_->norm_stats(norm);
+    outputs.copy_back();
+  }
+
+  void norm_backward(const NormBackward& original) const override {
+    NormBackward norm = original;
+    Outputs outputs;
+    outputs.replace(norm.grad_input, norm.rows * norm.cols * size_of(norm.dtype));
+    outputs.replace(norm.strips, 8 * ceil_div(norm.rows, kNormStripRows) * norm.cols);
+    inner_->norm_backward(norm);
+    outputs.copy_back();
+  }
+
+ private:
+  std::unique_ptr<Backend> inner_ = cuda::make_backend(
+      next_device_++,
+      {host::stream, [] { return reinterpret_cast<cublasLtHandle_t>(&host::counts); }});
+  // Each card is a new device, so that no plan made for another is found in the cache.
+  static inline int next_device_ = 0;
+};
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+host::Card* host_card() { return &host::card; }
+host::Counts* host_counts() { return &host::counts; }
+
+// For the card as it is now. The previous backend dies.
+const tfp8::Backend* host_backend() {
+  static std::unique_ptr<Fenced> backend;
+  backend = std::make_unique<Fenced>();
+  return backend.get();
+}
+}
+#pragma GCC visibility pop
