@@ -18,6 +18,11 @@ RULES = OPERANDS * RULE_SIZE
 SCALE_INV, SCALE, AMAX, MARK = range(4)
 RECORD_SIZE = 4
 
+# What a cast may compute on the way (csrc/core/source.h and activation.h).
+NORM, ACTIVATION, ACTIVATION_GRAD = range(1, 4)
+PRODUCERS = {"norm": NORM, "activation": ACTIVATION, "activation gradient": ACTIVATION_GRAD}
+ACTIVATIONS = ("gelu", "gelu_exact", "qgelu", "silu", "relu", "srelu", "sigmoid")
+
 ALL_HIGH = (HIGH, HIGH, HIGH)
 FP8_OFF = (0,) * RULES + ALL_HIGH
 

@@ -19,10 +19,15 @@ CastResult cast_operand(const Stage& stage, Operand operand, const SourceTensors
   return ops::cast(source, stage.plan.rules[operand], stored, record, outputs);
 }
 
+// Tensor::to would return its argument, which no operator below autograd may do.
+Tensor rounded(const Tensor& tensor, at::ScalarType dtype) {
+  return !tensor.defined() || tensor.scalar_type() == dtype ? tensor : tensor.to(dtype);
+}
+
 Tensor plain(const SourceTensors& source, at::ScalarType dtype) {
   const bool as_is =
       source.producer == Producer::Identity && source.parts.size() == 1 && !source.keep.defined();
-  return (as_is ? source.parts[0] : ops::produce(source)).to(dtype);
+  return rounded(as_is ? source.parts[0] : ops::produce(source), dtype);
 }
 
 // Conv1D stores its weight as [in, out]. It is read in place, and the two layouts trade roles.
@@ -102,7 +107,7 @@ Tensor linear_forward(const Stage& stage, const SourceTensors& input, const Weig
   }
   kept.weight_record = w.record;
 
-  const Tensor rounded_bias = bias.defined() ? bias.to(stage.dtype) : bias;
+  const Tensor rounded_bias = rounded(bias, stage.dtype);
   if (!fp8) {
     return at::linear(plain(input, stage.dtype), plain({weights.parts}, stage.dtype), rounded_bias);
   }
@@ -132,7 +137,7 @@ Gradients linear_backward(const Stage& stage, const SourceTensors& grad, const S
   Tensor dy;
   if (needs.input != fp8_input || needs.weight != fp8_weight || plain_bias)
     dy = plain(grad, stage.dtype);
-  if (plain_bias) result.bias = dy.sum(0).to(bias_dtype);
+  if (plain_bias) result.bias = rounded(dy.sum(0), bias_dtype);
 
   if (fp8_input) {
     result.input = ops::product(
@@ -140,7 +145,7 @@ Gradients linear_backward(const Stage& stage, const SourceTensors& grad, const S
         {transposed_weight(stage, weights, kept), kept.weight_record, plan.rules[kWeight].format},
         grad.parts[0].sym_size(0), weights.cols(), {}, input_dtype, is_fast(plan.input_grad));
   } else if (needs.input) {
-    result.input = dy.mm(plain({weights.parts}, stage.dtype)).to(input_dtype);
+    result.input = rounded(dy.mm(plain({weights.parts}, stage.dtype)), input_dtype);
   }
 
   const at::ScalarType weight_dtype = weights.parts[0].scalar_type();
@@ -163,7 +168,7 @@ Gradients linear_backward(const Stage& stage, const SourceTensors& grad, const S
     if (stage.main_grad.defined()) {
       plan.overwrite_main_grad ? stage.main_grad.copy_(dw) : stage.main_grad.add_(dw);
     } else {
-      result.weight = dw.to(weight_dtype);
+      result.weight = rounded(dw, weight_dtype);
     }
   }
   return result;

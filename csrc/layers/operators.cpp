@@ -90,8 +90,7 @@ std::vector<Tensor> run(const Tensor& input, Chain chain, const OptionalTensor& 
   for (Tensor& output : outputs) {
     std::vector<c10::SymInt> shape = leading.vec();
     shape.push_back(output.sym_size(1));
-    // As in at::matmul: nothing else holds the result, so it need not be tracked as a view.
-    output = at::_unsafe_view_symint(output, shape);
+    output = output.view_symint(shape);
   }
   return outputs;
 }

@@ -1,4 +1,4 @@
-"""What every module that holds a product shares: its scaling state, and the operator's arguments."""
+"""What modules that hold a product share: their scaling state, and the operator's arguments."""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-_USE_DTENSOR = "For tensor or sequence parallelism, apply torch.distributed.tensor.parallel to a converted model"
+_USE_DTENSOR = "Use the DTensor plans of torch.distributed.tensor.parallel"
 _USE_CONTEXT_PARALLEL = "Use context_parallel from PyTorch's DTensor package"
 
 # Each option's harmless values, and the way out.

@@ -29,7 +29,7 @@ FP8_OFF = Call((*_plan.FP8_OFF, _plan.NOT_RECORDING), [])
 
 
 class Scaling:
-    """A plain attribute, not a buffer: `.to(dtype)`, DDP and `to_empty` would all spoil a buffer."""
+    """A plain attribute, not a buffer: `.to(dtype)`, DDP and `to_empty` would spoil a buffer."""
 
     def __init__(self, products: int, label: str) -> None:
         self.products = products
@@ -79,7 +79,7 @@ class Scaling:
             self.bind(recipe, group, None)
 
     def follow_owner(self) -> None:
-        """Allocates ahead of the first call, so that tracing and collectives find the state there."""
+        """Allocates ahead of the first call, so that tracing and collectives find the state."""
         if self.bound_recipe is not None:
             self.bind(self.bound_recipe, self.bound_group, None)
         elif isinstance(self.recipe, DelayedScaling):

@@ -1,8 +1,8 @@
 """Which `fp8_autocast` a call belongs to, even when it is recomputed during backward.
 
-Recomputation runs outside the user's `with` block, perhaps on another thread. So each layer logs the
-autograd sequence numbers at which it ran under each setting, and the node being run says which of
-those calls is being repeated. These are private PyTorch calls: they all stay in this file.
+Recomputation runs outside the user's `with` block, perhaps on another thread. So each layer logs
+the autograd sequence numbers at which it ran under each setting, and the node being run says which
+of those calls is being repeated. These are private PyTorch calls: they all stay in this file.
 """
 
 from __future__ import annotations

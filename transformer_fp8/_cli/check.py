@@ -1,0 +1,108 @@
+"""Check every kernel on this machine against the portable backend and float64."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from transformer_fp8._cli import kernel_checks
+from transformer_fp8._cli.device import add_device_option, facts
+from transformer_fp8._extension import native
+from transformer_fp8._table import table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_device_option(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+
+
+def run(options: argparse.Namespace) -> int:
+    device: torch.device = options.device
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    about = facts(device)
+    checks = dict(kernel_checks.all_checks())
+    distributed = dist.is_available() and dist.is_torchelastic_launched()
+    if distributed:
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo", timeout=timedelta(minutes=2)
+        )
+        checks[f"amax reduction over {dist.get_world_size()} ranks"] = kernel_checks.reduction
+
+    # Kernels that failed the first-use probe are the very ones to look at.
+    native.use_mode(native.Mode.NATIVE)
+    try:
+        probe_passed = native.backend_name(str(device)) == about["backend"]
+        results = [_result("first-use probe", lambda: (int(not probe_passed), 0))]
+        with device:
+            results += [_result(name, check) for name, check in checks.items()]
+    finally:
+        native.use_mode(native.Mode.AUTO)
+
+    ok = all(result["ok"] for result in results)
+    rank = int(os.environ.get("RANK", 0)) if distributed else 0
+    # Other ranks speak only if they have something to add.
+    if rank == 0 or not ok:
+        report = {**about, **({"rank": rank} if distributed else {})}
+        print(
+            json.dumps({**report, "ok": ok, "checks": results})
+            if options.json
+            else _text(report, results)
+        )
+    if distributed:
+        dist.destroy_process_group()
+    return 0 if ok else 1
+
+
+def _result(name: str, check: Callable[[], tuple[float, float]]) -> dict[str, Any]:
+    torch.manual_seed(0)
+    try:
+        error, limit = check()
+    except (RuntimeError, ValueError) as failure:
+        return {
+            "name": name,
+            "ok": False,
+            "error": None,
+            "limit": None,
+            "note": str(failure).partition("\n")[0],
+        }
+    finite = math.isfinite(error)
+    note = "" if finite else "not finite"
+    return {
+        "name": name,
+        "ok": error <= limit,
+        "error": error if finite else None,
+        "limit": limit,
+        "note": note,
+    }
+
+
+def _text(about: dict[str, object], results: list[dict[str, Any]]) -> str:
+    def number(value: float | None) -> str:
+        return "-" if value is None else f"{value:.2g}"
+
+    rows = [
+        (
+            r["name"],
+            number(r["error"]),
+            number(r["limit"]),
+            "ok" if r["ok"] else f"MISMATCH {r['note']}",
+        )
+        for r in results
+    ]
+    failed = sum(not result["ok"] for result in results)
+    verdict = (
+        f"{failed} of {len(results)} checks failed."
+        if failed
+        else f"All {len(results)} checks passed."
+    )
+    lines = [f"{name + ':':<20}{value}" for name, value in about.items()]
+    return "\n".join([*lines, "", table(("check", "error", "limit", "result"), rows), "", verdict])

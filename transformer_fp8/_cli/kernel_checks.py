@@ -1,0 +1,193 @@
+"""What `check` runs, on the default device. Each check returns an error and its limit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from transformer_fp8 import _plan
+from transformer_fp8._extension import native, ops
+from transformer_fp8._layers.linear import Linear
+from transformer_fp8._plan import E4M3, E5M2
+from transformer_fp8._scaling.history import blank_rows
+from transformer_fp8._scaling.update import update_scales
+from transformer_fp8.recipe import DelayedScaling, Float8CurrentScaling, Recipe
+
+Outcome = tuple[float, float]
+_DTYPES = {"FP32": torch.float32, "BF16": torch.bfloat16, "FP16": torch.float16}
+_FORMATS = {"E4M3": E4M3, "E5M2": E5M2}
+_FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+# Several tiles each way: once on the vector path, once ragged.
+_SHAPES = ((256, 384), (131, 275))
+# Hopper cuts each product to about 14 bits of the running sum.
+_ACCUMULATOR_STEP = 2.0**-13
+
+
+def all_checks() -> Iterator[tuple[str, Callable[[], Outcome]]]:
+    for name, format in _FORMATS.items():
+        yield f"cast of every BF16 and FP16 value to {name}", partial(_every_value, format)
+    for name, dtype in _DTYPES.items():
+        yield f"cast from {name}: layouts, amax and guard", partial(_cast, dtype)
+        yield f"bias gradient in {name}", partial(_column_sums, dtype)
+        for producer, kind in _plan.PRODUCERS.items():
+            yield f"{producer} fused into a cast from {name}", partial(_fused_cast, dtype, kind)
+        yield f"norm forward and backward in {name}", partial(_norm, dtype)
+        for left, right in (("E4M3", "E4M3"), ("E5M2", "E4M3"), ("E4M3", "E5M2")):
+            product = partial(_product, _FORMATS[left], _FORMATS[right], dtype)
+            yield f"product {left} x {right} -> {name}", product
+    yield "scale update", _update
+    for recipe in (Float8CurrentScaling(), DelayedScaling()):
+        yield f"Linear with {recipe} against float64", partial(_linear, recipe)
+
+
+def _and_portable(call: Callable[[], Any]) -> tuple[Any, Any]:
+    ours = call()
+    native.use_mode(native.Mode.PORTABLE)
+    try:
+        return ours, call()
+    finally:
+        native.use_mode(native.Mode.NATIVE)
+
+
+def _differences(call: Callable[[], tuple[Tensor, ...]]) -> int:
+    return sum(int((a != b).sum()) for a, b in zip(*_and_portable(call), strict=True))
+
+
+def _worst(errors: list[Tensor]) -> float:
+    """Unlike Python's max, keeps NaN."""
+    return float(torch.stack([error.max().double() for error in errors]).max())
+
+
+def _relative(actual: Tensor, expected: Tensor) -> Tensor:
+    error: Tensor = (actual.double() - expected).norm() / expected.norm()
+    return error.detach()
+
+
+def _every_value(format: int) -> Outcome:
+    bits = torch.arange(-(2**15), 2**15).short().view(256, 256)
+    rule, stored = (format, _plan.STORED, 0, 0), blank_rows(1, 0, bits.device)[0]
+    casts = (partial(ops.cast, [bits.view(d)], rule, stored) for d in (torch.bfloat16, torch.half))
+    return sum(map(_differences, casts)), 0
+
+
+def _cast(dtype: torch.dtype) -> Outcome:
+    def cast(values: Tensor, source: int, scale: float) -> tuple[Tensor, ...]:
+        state = torch.tensor([1 / scale, scale, 0, 1])
+        rule = (E4M3, source, 0, 0)
+        if source == _plan.MEASURED:
+            return tuple(ops.cast([values], rule, transposed=True))
+        return *ops.cast_recording([values], rule, state, transposed=True), state
+
+    cases = ((_plan.MEASURED, 1), (_plan.STORED, 500), (_plan.GUARDED, 50), (_plan.GUARDED, 500))
+    inputs = [torch.randn(shape).to(dtype) for shape in _SHAPES]
+    return sum(_differences(partial(cast, values, *case)) for values in inputs for case in cases), 0
+
+
+def _column_sums(dtype: torch.dtype) -> Outcome:
+    inputs = [torch.randn(shape).to(dtype) for shape in _SHAPES]
+    sums = [ops.cast([values], (E5M2, 0, 0, 0), sums=dtype)[3] for values in inputs]
+    errors = [
+        _relative(ours, values.double().sum(0)) for ours, values in zip(sums, inputs, strict=True)
+    ]
+    return _worst(errors), torch.finfo(dtype).eps + 1e-6
+
+
+def _fused_cast(dtype: torch.dtype, kind: int) -> Outcome:
+    """In FP8 steps: an error in the last bit of FP32 may tip a rounding."""
+    steps = []
+    for activation in range(1 if kind == _plan.NORM else len(_plan.ACTIVATIONS)):
+        rows, cols = _SHAPES[activation % 2][0], 2 * _SHAPES[activation % 2][1]
+        values, gated = torch.randn(rows, cols).to(dtype), activation % 3 != 1
+        extra = {}
+        if kind == _plan.NORM:
+            gain, shift = torch.randn(2, cols).to(dtype)
+            extra = {"aux": ops.norm_stats(values, True, 1e-5), "gain": gain, "shift": shift}
+        elif kind == _plan.ACTIVATION_GRAD:
+            extra = {"aux": torch.randn(rows, cols // (1 + gated)).to(dtype)}
+        cast = partial(
+            ops.cast, [values], (E4M3, 0, 0, 0), producer=(kind, activation, gated, 0), **extra
+        )
+        ours, portable = (result[0].int() for result in _and_portable(cast))
+        ranks = [torch.where(codes < 128, codes, 128 - codes) for codes in (ours, portable)]
+        steps.append((ranks[0] - ranks[1]).abs())
+    return _worst(steps), 1
+
+
+def _norm(dtype: torch.dtype) -> Outcome:
+    errors = []
+    for shape, centered in zip(_SHAPES, (False, True), strict=True):
+        leaves = [torch.randn(size).to(dtype) for size in (shape, shape[1], shape[1])]
+        grad, results = torch.randn(shape).to(dtype), []
+        for precision in (dtype, torch.float64):
+            inputs = [leaf.to(precision).detach().requires_grad_() for leaf in leaves]
+            output = ops.norm(*inputs, centered, False, 1e-5)
+            results.append([output, *torch.autograd.grad(output, inputs, grad.to(precision))])
+        errors += map(_relative, *results)
+    return _worst(errors), torch.finfo(dtype).eps + 1e-6
+
+
+def _operand(rows: int, depth: int, format: int) -> tuple[tuple[Any, ...], Tensor]:
+    data, _, record, _ = ops.cast([torch.randn(rows, depth)], (format, 0, 0, 0))
+    values = data[:rows].view(_FP8_DTYPES[format]).float().double() * record[_plan.SCALE_INV]
+    return (data, record, format), values
+
+
+def _product(left_format: int, right_format: int, dtype: torch.dtype) -> Outcome:
+    """With and without bias, fast accumulation and an accumulating output."""
+    errors, depth = [], 272
+    for rows, cols in ((96, 128), (1, 64), (37, 45)):
+        (left, a), (right, b) = (
+            _operand(rows, depth, left_format),
+            _operand(cols, depth, right_format),
+        )
+        exact = a @ b.t()
+        bias, total = (16 * torch.randn(size).to(dtype) for size in (cols, (rows, cols)))
+        for fast in (False, True):
+            errors.append(
+                _relative(ops.product(*left, *right, rows, cols, None, dtype, fast), exact)
+            )
+            errors.append(
+                _relative(ops.product(*left, *right, rows, cols, bias, dtype, fast), exact + bias)
+            )
+        expected = exact + total
+        ops.product_into(total, *left, *right, True)
+        errors.append(_relative(total, expected))
+    return _worst(errors), torch.finfo(dtype).eps + 2 * depth**0.5 * _ACCUMULATOR_STEP
+
+
+def _update() -> Outcome:
+    amaxes = torch.randn(50, 30).relu()
+
+    def steps() -> tuple[Tensor]:
+        state = blank_rows(30, 40, amaxes.device)
+        for amax in amaxes:
+            state[:, _plan.AMAX] = amax
+            ops.update_scales(state, 40, E4M3, E5M2, 1, False)
+        return (state,)
+
+    return _differences(steps), 0
+
+
+def _linear(recipe: Recipe) -> Outcome:
+    """How far the errors are from the 3.75% forward and 5.9% backward that FP8 should cost."""
+    layer = Linear(
+        256, 256, False, dtype=torch.bfloat16, recipe=recipe, init_method=torch.nn.init.normal_
+    )
+    input, grad = torch.randn(2, 256, 256).bfloat16()
+    output = layer(input.requires_grad_())
+    ours = (output, *torch.autograd.grad(output, (input, layer.weight), grad))
+    x, w, g = input.double(), layer.weight.double(), grad.double()
+    errors = torch.stack(list(map(_relative, ours, (x @ w.t(), g @ w, g.t() @ x))))
+    return _worst([(errors - torch.tensor([0.0375, 0.059, 0.059])).abs()]), 0.003
+
+
+def reduction() -> Outcome:
+    layer = Linear(16, 16, recipe=DelayedScaling())
+    layer(torch.full((1, 16), dist.get_rank() + 1.0))
+    update_scales()
+    return abs(float(layer.fp8_meta["scaling_fwd"].amax_history[-1, 0]) - dist.get_world_size()), 0
