@@ -1,0 +1,46 @@
+# Each target sets up what it needs in .venv. TORCH picks the release: make test TORCH=torch==2.11.0
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch
+BIN := $(VENV)/bin
+NATIVE := $(shell find csrc cmake build_backend -type f -not -name '*.pyc') CMakeLists.txt setup.py
+CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+# A rank for each GPU, or two on a CPU.
+RANKS ?= $(shell $(BIN)/python -c 'import torch; print(torch.cuda.device_count() or 2)')
+
+.PHONY: example test lint bench
+
+example: $(VENV)/.built
+	GLOO_SOCKET_IFNAME=$(if $(filter Darwin,$(shell uname)),lo0,lo) $(BIN)/torchrun \
+	  --nproc-per-node $(RANKS) --master-addr 127.0.0.1 --local-addr 127.0.0.1 examples/train_fsdp.py
+
+test: $(VENV)/.built $(VENV)/.test
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
+
+lint: $(VENV)/.built $(VENV)/.test $(VENV)/.lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/python tools/clang_tidy.py
+
+bench: $(VENV)/.built
+	for name in linear llama; do $(BIN)/python benchmarks/$$name.py || exit; done
+
+# torch goes in first, so that the build does not fetch a second copy for itself.
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet '$(TORCH)'
+	touch $@
+
+$(VENV)/.built: $(VENV)/.torch pyproject.toml $(NATIVE)
+	$(BIN)/pip install --quiet --editable '.[examples]'
+	touch $@
+
+# Reads the extra by hand: asking pip for it would build the extension again.
+$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.built
+	$(BIN)/python -c "import importlib.metadata as m; \
+	  print(*(r for r in m.requires('transformer_fp8') if '\"$*\"' in r), sep='\n')" \
+	  | sed -E 's/(;| and) extra == .*//' > $@.txt
+	$(BIN)/pip install --quiet --requirement $@.txt
+	touch $@

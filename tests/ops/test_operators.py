@@ -1,0 +1,123 @@
+import pytest
+import torch
+
+import transformer_fp8 as te
+from transformer_fp8._extension import ops
+
+RULE = [0, 0, 0, 0]
+GUARDED = [0, 2, 0, 0]
+
+
+def record():
+    return torch.tensor([1.0, 1, 0, 0])
+
+
+def fp8(rows, cols):
+    data, _, scale, _ = ops.cast([torch.randn(rows, cols)], RULE)
+    return data, scale, 0
+
+
+def parameter(*shape):
+    return torch.randn(*shape, requires_grad=True)
+
+
+def product(rows, cols, recipe=te.Float8CurrentScaling()):  # noqa: B008
+    state = [record() for _ in range(3)] if recipe.delayed() else []
+    plan = (*recipe._fields, int(recipe.delayed()), 0)
+    return plan, [parameter(rows, cols)], [parameter(rows)], state, [], None
+
+
+def norm():
+    return parameter(3, 5, 20), parameter(20), parameter(20), True, False, 1e-5
+
+
+def stats():
+    return torch.rand(5, 2)
+
+
+SAMPLES = {
+    "cast": lambda: ([torch.randn(5, 20)], RULE, None, True, True, True, torch.float32),
+    "cast_recording": lambda: ([torch.randn(5, 20)], GUARDED, record()),
+    "produce": lambda: ([torch.randn(5, 20)], [1, 0, 0, 0], stats(), torch.randn(20)),
+    "product": lambda: (*fp8(5, 20), *fp8(7, 20), 5, 7, torch.randn(7), torch.float32),
+    "product_into": lambda: (torch.randn(5, 7), *fp8(5, 20), *fp8(7, 20), True),
+    "update_scales": lambda: (torch.rand(3, 8), 4, 0, 1, 0, False),
+    "norm_stats": lambda: (torch.randn(5, 20), True, 1e-5),
+    "norm_backward": lambda: (
+        torch.randn(5, 20),
+        torch.randn(5, 20),
+        stats(),
+        torch.randn(20),
+        True,
+        False,
+    ),
+    "linear": lambda: (parameter(3, 5, 20), *product(7, 20)),
+    "linear delayed": lambda: (parameter(3, 5, 20), *product(7, 20, te.DelayedScaling())),
+    "norm": norm,
+    "norm_linear": lambda: (*norm(), True, *product(7, 20)),
+    "mlp": lambda: (*norm(), False, 3, True, *product(14, 20), *product(20, 7)),
+}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_opcheck(name):
+    results = torch.library.opcheck(getattr(ops, name.split()[0]).default, SAMPLES[name]())
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def replaced(name, index, value):
+    arguments = list(SAMPLES[name]())
+    arguments[index] = value
+    return getattr(ops, name), arguments
+
+
+@pytest.mark.parametrize(
+    ("name", "index", "value", "message"),
+    [
+        ("cast", 0, [], "at least one"),
+        ("cast", 0, [torch.zeros(2, 3, 4)], r"\[2, 3, 4\]"),
+        ("cast", 0, [torch.zeros(2, 3), torch.zeros(2, 4)], r"\[2, 4\]"),
+        ("cast", 0, [torch.zeros(2, 3).long()], "int64"),
+        ("cast", 0, [torch.zeros(2, 3).double()], "float64"),
+        ("cast", 1, [0, 0], r"\[0, 0\]"),
+        ("cast", 1, [7, 0, 0, 0], "format 7"),
+        ("cast", 1, [0, 0, -3, 0], "-3"),
+        ("cast", 1, GUARDED, "needs a stored scale"),
+        ("cast", 6, torch.int8, "int8"),
+        ("cast_recording", 2, torch.zeros(2), r"\[2\]"),
+        ("cast_recording", 2, torch.zeros(4, device="meta"), "meta"),
+        ("produce", 2, torch.zeros(4, 2), r"\[4, 2\]"),
+        ("produce", 3, torch.zeros(19), r"\[19\]"),
+        ("produce", 1, [9, 0, 0, 0], "producer 9"),
+        ("product", 0, torch.zeros(16, 20, dtype=torch.uint8), "not 20"),
+        ("product", 3, torch.zeros(16, 48, dtype=torch.uint8), r"\[16, 48\]"),
+        ("product", 0, torch.zeros(16, 32), "float32"),
+        ("product", 1, torch.zeros(0), r"\[0\]"),
+        ("product", 6, 500, r"\[512, 32\]"),
+        ("product", 7, -2, "-2"),
+        ("product", 8, torch.zeros(8), r"\[8\]"),
+        ("product", 9, torch.int32, "int32"),
+        ("product_into", 0, torch.zeros(50, 7), r"\[64, 32\]"),
+        ("update_scales", 1, 900, "900"),
+        ("update_scales", 1, 0, "length 0"),
+        ("norm_backward", 0, torch.zeros(6, 20), r"\[6, 20\]"),
+        ("linear", 1, [1, 2], r"\[1, 2\]"),
+        ("linear", 2, [torch.zeros(7, 21)], r"\[7, 21\]"),
+        ("linear", 3, [torch.zeros(8)], r"\[8\]"),
+        ("linear", 4, [torch.zeros(4)], "not 1"),
+        ("linear", 5, [torch.zeros(48, 48, dtype=torch.uint8), torch.ones(4)], r"\[48, 48\]"),
+        ("linear", 6, torch.zeros(3, 3), r"\[3, 3\]"),
+        ("norm", 1, torch.zeros(21), r"\[21\]"),
+        ("mlp", 7, 99, "activation 99"),
+    ],
+)
+def test_a_bad_argument_is_named(name, index, value, message):
+    operator, arguments = replaced(name, index, value)
+    with pytest.raises((RuntimeError, TypeError, ValueError), match=message):
+        operator(*arguments)
+
+
+def test_e5m2_cannot_multiply_e5m2():
+    data, scale, _ = fp8(16, 16)
+    with pytest.raises(ValueError, match="E5M2"):
+        ops.product(data, scale, 1, data, scale, 1, 16, 16, None, torch.float32)

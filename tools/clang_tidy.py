@@ -1,0 +1,66 @@
+"""Runs clang-tidy on every C++ file. Kernels are read as the host shim compiles them."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import subprocess
+import sys
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512bf16"]
+
+
+def common_flags() -> list[str]:
+    torch = importlib.util.find_spec("torch")
+    assert torch is not None and torch.origin is not None
+    include = Path(torch.origin).parent / "include"
+    cuda = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "include"
+    system = (include, include / "torch/csrc/api/include", cuda, sysconfig.get_path("include"))
+    # The sanitizer's header comes with the compiler.
+    compilers = subprocess.check_output(["c++", "-print-file-name=include"], text=True).strip()
+    return [
+        *("-xc++", "-std=c++20", f"-I{ROOT}/csrc", "-DTFP8_X86", "-DTFP8_CUDA", "-D_OPENMP=201511"),
+        *('-DTFP8_CUDA_VERSION=""', '-DTFP8_CUDA_ARCHITECTURES=""'),
+        *(f"-isystem{folder}" for folder in system),
+        *(f"-idirafter{compilers}", "-D__malloc__(...)=__malloc__"),
+    ]
+
+
+def variants(file: Path) -> list[list[str]]:
+    if file.suffix == ".cu":
+        return [["-include", str(ROOT / "tests/host/shim.h")]]
+    if file.parent.name != "cpu" or file.stem == "backend":
+        return [[]]
+    vector = [
+        ["-DTFP8_ISA=avx2", "-DTFP8_AVX2", "-mavx2", "-mfma", "-mf16c"],
+        ["-DTFP8_ISA=avx512", "-DTFP8_AVX512", *AVX512],
+    ]
+    return vector if file.stem == "product" else [*vector, ["-DTFP8_ISA=plain"]]
+
+
+def main() -> int:
+    tool, flags = Path(sys.executable).with_name("clang-tidy"), common_flags()
+    everything = [
+        f for d in ("csrc", "tests") for f in (ROOT / d).rglob("*") if f.suffix in (".cpp", ".cu")
+    ]
+    files = [Path(name).resolve() for name in sys.argv[1:]] or sorted(everything)
+    commands = [
+        [str(tool), "--quiet", str(f), "--", *flags, *v] for f in files for v in variants(f)
+    ]
+
+    def run(command: list[str]) -> int:
+        result = subprocess.run(command, capture_output=True, text=True)
+        if result.returncode != 0:
+            print(result.stdout, result.stderr, flush=True)
+        return result.returncode
+
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        return int(any(list(pool.map(run, commands))))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
