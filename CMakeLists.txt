@@ -34,8 +34,9 @@ endif()
 
 set(tensor_sources
     csrc/ops/cast.cpp csrc/ops/norm.cpp csrc/ops/portable.cpp csrc/ops/probe.cpp
-    csrc/ops/product.cpp csrc/ops/source.cpp csrc/ops/update.cpp csrc/layers/chain.cpp
-    csrc/layers/linear.cpp csrc/layers/operators.cpp csrc/distributed/amax.cpp)
+    csrc/ops/product.cpp csrc/ops/residual.cpp csrc/ops/rotation.cpp csrc/ops/source.cpp
+    csrc/ops/update.cpp csrc/layers/attention.cpp csrc/layers/chain.cpp csrc/layers/linear.cpp
+    csrc/layers/operators.cpp csrc/layers/pointwise.cpp csrc/distributed/amax.cpp)
 set(other_sources csrc/bindings.cpp csrc/cpu/backend.cpp csrc/ops/selection.cpp)
 Python_add_library(_C MODULE WITH_SOABI ${tensor_sources} ${other_sources})
 target_link_libraries(_C PRIVATE options ${kernels} libtorch)

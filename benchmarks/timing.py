@@ -46,5 +46,6 @@ def describe_machine(dtype: torch.dtype) -> None:
         else torch.backends.cpu.get_cpu_capability()
     )
     print(
-        f"{DEVICE.type} ({name}), {torch.get_num_threads()} threads, torch {torch.__version__}, baseline {dtype}"
+        f"{DEVICE.type} ({name}), {torch.get_num_threads()} threads, "
+        f"torch {torch.__version__}, baseline {dtype}"
     )

@@ -4,7 +4,7 @@ from transformer_fp8.utils import read_text
 
 
 @pytest.mark.parametrize(
-    "text", ["Plain words.\nMore\n", "naïve 😀\nКириллица и ещё\n", "一个世界，文字很多。\n"]
+    "text", ["Plain words.\nMore\n", "naïve 😀\nшили щит и шип\n", "一个世界。文字很多。\n"]
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("bom", ["", "\ufeff"])

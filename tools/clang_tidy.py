@@ -16,7 +16,8 @@ AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512bf16"]
 
 def common_flags() -> list[str]:
     torch = importlib.util.find_spec("torch")
-    assert torch is not None and torch.origin is not None
+    if torch is None or torch.origin is None:
+        raise SystemExit("clang-tidy needs torch's headers")
     include = Path(torch.origin).parent / "include"
     cuda = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "include"
     system = (include, include / "torch/csrc/api/include", cuda, sysconfig.get_path("include"))

@@ -1,10 +1,18 @@
 """FP8 training for PyTorch: drop-in layers with Transformer Engine's interface."""
 
 from transformer_fp8 import recipe
+from transformer_fp8._attention.cache import InferenceParams
+from transformer_fp8._attention.core import DotProductAttention
+from transformer_fp8._attention.multihead import MultiheadAttention
+from transformer_fp8._attention.packing import pack, unpack
+from transformer_fp8._attention.rotary import RotaryPositionEmbedding
+from transformer_fp8._attention.transformer import TransformerLayer
 from transformer_fp8._autocast import autocast, checkpoint, fp8_autocast, is_fp8_available
 from transformer_fp8._convert.convert import convert, revert
 from transformer_fp8._convert.summary import summary
+from transformer_fp8._layers.fused import LayerNormLinear, LayerNormMLP
 from transformer_fp8._layers.linear import Linear
+from transformer_fp8._layers.norm import LayerNorm, RMSNorm
 from transformer_fp8._quantize import quantize
 from transformer_fp8._scaling.saving import ScalingState
 from transformer_fp8._scaling.update import update_scales
@@ -14,20 +22,31 @@ __version__ = "0.1.0"
 
 __all__ = [
     "DelayedScaling",
+    "DotProductAttention",
     "Float8CurrentScaling",
     "Format",
+    "InferenceParams",
+    "LayerNorm",
+    "LayerNormLinear",
+    "LayerNormMLP",
     "Linear",
     "MMParams",
+    "MultiheadAttention",
+    "RMSNorm",
     "Recipe",
+    "RotaryPositionEmbedding",
     "ScalingState",
+    "TransformerLayer",
     "autocast",
     "checkpoint",
     "convert",
     "fp8_autocast",
     "is_fp8_available",
+    "pack",
     "quantize",
     "recipe",
     "revert",
     "summary",
+    "unpack",
     "update_scales",
 ]

@@ -78,6 +78,32 @@ struct NormBackward {
   float* strips;  // [2, strips, cols]: for the gain, then for the shift
 };
 
+// Rotary embedding of x[outer, inner, heads, width] into a contiguous `out`. The first `pairs`
+// pairs of channels turn, and the rest are copied.
+struct Rotation {
+  const void* input;
+  Dtype dtype;
+  int64_t outer, inner, heads, width, pairs;
+  int64_t outer_stride, inner_stride, head_stride;
+  const float *cos, *sin;                          // [outer, inner, pairs]
+  int64_t angle_outer_stride, angle_inner_stride;  // zero to broadcast
+  bool interleaved;                                // pair neighbours, not i with i + pairs
+  void* out;
+};
+
+// out = skip + (branch + bias) * mask * scale * row_scale, all contiguous. Only `branch` is needed.
+// A row whose scale is zero contributes nothing, even if it holds NaN.
+struct Residual {
+  const void *branch, *skip;
+  Dtype branch_dtype, dtype;  // `dtype` is of `skip` and `out`
+  int64_t rows, cols;
+  Vector bias;
+  const uint8_t* mask;
+  float scale;
+  const float* row_scale;
+  void* out;
+};
+
 // Why a product was not computed. The caller then multiplies the same bytes with ATen.
 struct Declined {
   bool declined = false;
@@ -101,6 +127,8 @@ class Backend {
   virtual void update_scales(const ScaleUpdate& update) const = 0;
   virtual void norm_stats(const NormStats& norm) const = 0;
   virtual void norm_backward(const NormBackward& norm) const = 0;
+  virtual void rotate(const Rotation& rotation) const = 0;
+  virtual void add_residual(const Residual& residual) const = 0;
 };
 
 }  // namespace tfp8

@@ -140,6 +140,16 @@ class CpuBackend final : public Backend {
              [&](int64_t strip) { kernels_.norm_backward_strip(norm, strip); });
   }
 
+  void rotate(const Rotation& rotation) const override {
+    for_each(rotation.outer * rotation.inner, rotation.heads * rotation.width,
+             [&](int64_t token) { kernels_.rotate_token(rotation, token); });
+  }
+
+  void add_residual(const Residual& residual) const override {
+    for_each(residual.rows, residual.cols,
+             [&](int64_t row) { kernels_.add_residual_row(residual, row); });
+  }
+
  private:
   template <class Body>
   void for_each(int64_t size, int64_t elements_each, const Body& body) const {

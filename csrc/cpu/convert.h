@@ -1,6 +1,7 @@
 // Vector conversions between FP32 and the narrower formats.
 #pragma once
 
+#include "cpu/kernels.h"
 #include "cpu/vec.h"
 
 namespace tfp8::cpu::TFP8_ISA {
@@ -93,6 +94,11 @@ TFP8_INLINE void with_dtype(Dtype dtype, Body&& body) {
   if (dtype == Dtype::BFloat16) return body.template operator()<Dtype::BFloat16>();
   body.template operator()<Dtype::Float16>();
 }
+
+// Part of a row in FP32. It may be written from any offset, so the last vector may spill over.
+struct alignas(64) Stretch {
+  float values[kTileCols + kLanes];
+};
 
 // Widens elements [first, first + count) into `to`, and zeroes the rest of the last vector.
 inline void read_floats(const void* base, Dtype dtype, int64_t first, int64_t count, float* to) {

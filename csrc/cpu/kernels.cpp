@@ -12,6 +12,8 @@ const Kernels kKernels = {
     .produce_row = produce_row,
     .norm_stats_row = norm_stats_row,
     .norm_backward_strip = norm_backward_strip,
+    .rotate_token = rotate_token,
+    .add_residual_row = add_residual_row,
 #if defined(TFP8_AVX512) || defined(TFP8_AVX2)
     .product = &kProduct,
 #else

@@ -37,6 +37,8 @@ struct Kernels {
   void (*produce_row)(const Source& source, int64_t row, void* out);
   void (*norm_stats_row)(const NormStats& norm, int64_t row);
   void (*norm_backward_strip)(const NormBackward& norm, int64_t strip);
+  void (*rotate_token)(const Rotation& rotation, int64_t token);
+  void (*add_residual_row)(const Residual& residual, int64_t row);
   const ProductKernel* product;  // null where ATen's product is used
 };
 
@@ -47,6 +49,8 @@ void finish_sums(const Cast& cast, int64_t col);
 void produce_row(const Source& source, int64_t row, void* out);
 void norm_stats_row(const NormStats& norm, int64_t row);
 void norm_backward_strip(const NormBackward& norm, int64_t strip);
+void rotate_token(const Rotation& rotation, int64_t token);
+void add_residual_row(const Residual& residual, int64_t row);
 extern const ProductKernel kProduct;
 extern const Kernels kKernels;
 }  // namespace TFP8_ISA

@@ -1,6 +1,6 @@
 // Row statistics and the backward pass of LayerNorm and RMSNorm.
+#include "cpu/convert.h"
 #include "cpu/kernels.h"
-#include "cpu/producer.h"
 
 namespace tfp8::cpu::TFP8_ISA {
 namespace {

@@ -3,14 +3,8 @@
 
 #include "core/source.h"
 #include "cpu/convert.h"
-#include "cpu/kernels.h"
 
 namespace tfp8::cpu::TFP8_ISA {
-
-// Stretches need not start on a vector boundary, so the last vector may spill over.
-struct alignas(64) Stretch {
-  float values[kTileCols + kLanes];
-};
 
 // Columns [col, col + count) of every row.
 class RowReader {

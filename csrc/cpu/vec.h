@@ -101,6 +101,9 @@ TFP8_INLINE Bytes to_bytes(Ints value) {
 
 TFP8_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 TFP8_INLINE Ints widen(Shorts value) { return __builtin_convertvector(value, Ints); }
+TFP8_INLINE Shorts load_bytes(const void* from) {
+  return __builtin_convertvector(load<Bytes>(from), Shorts);
+}
 TFP8_INLINE Shorts to_shorts(Ints value) { return __builtin_convertvector(value, Shorts); }
 TFP8_INLINE Bytes to_bytes(Ints value) { return __builtin_convertvector(value, Bytes); }
 

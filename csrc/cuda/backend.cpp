@@ -67,6 +67,14 @@ class CudaBackend final : public Backend {
     launch_norm_backward(norm, runtime_.stream());
   }
 
+  void rotate(const Rotation& rotation) const override {
+    launch_rotation(rotation, runtime_.stream());
+  }
+
+  void add_residual(const Residual& residual) const override {
+    launch_residual(residual, runtime_.stream());
+  }
+
  private:
   Runtime runtime_;
   Device device_;

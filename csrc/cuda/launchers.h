@@ -24,6 +24,8 @@ void launch_produce(const Source& source, void* out, cudaStream_t stream);
 void launch_update(const ScaleUpdate& update, cudaStream_t stream);
 void launch_norm_stats(const NormStats& norm, cudaStream_t stream);
 void launch_norm_backward(const NormBackward& norm, cudaStream_t stream);
+void launch_rotation(const Rotation& rotation, cudaStream_t stream);
+void launch_residual(const Residual& residual, cudaStream_t stream);
 
 int64_t product_scratch(const Device& device);
 Declined launch_product(const Product& product, const Device& device, cublasLtHandle_t handle,

@@ -108,7 +108,8 @@ class Plan {
  private:
   template <class T>
   void set(cublasLtMatmulDescAttributes_t attribute, T value) {
-    check_blas(cublasLtMatmulDescSetAttribute(operation_.get(), attribute, &value, sizeof(T)),
+    check_blas(cublasLtMatmulDescSetAttribute(operation_.get(), attribute,
+                                              static_cast<const void*>(&value), sizeof(T)),
                "setting a product's attribute");
   }
 

@@ -153,22 +153,19 @@ std::string product_arguments(const std::string& tag, char a, char b) {
 
 }  // namespace
 
-// Composite, so that tracing and inference mode both see the primitives underneath.
 TORCH_LIBRARY_FRAGMENT(transformer_fp8, library) {
   const std::string norm_arguments =
       "(Tensor input, Tensor gain, Tensor? shift, bool centered, bool zero_centered, float eps, ";
-  const auto define = [&](const std::string& schema, const char* returns, auto kernel) {
-    library.def((schema + "Tensor? keep=None) -> " + returns).c_str(),
-                torch::dispatch(c10::DispatchKey::CompositeImplicitAutograd, kernel),
-                {at::Tag::pt2_compliant_tag});
-  };
-  define("linear(Tensor input, " + product_arguments("", 'a', 'b'), "Tensor", TORCH_FN(linear));
-  define("norm" + norm_arguments, "Tensor", TORCH_FN(norm));
-  define("norm_linear" + norm_arguments + "bool return_norm, " + product_arguments("", 'a', 'b'),
-         "Tensor[]", TORCH_FN(norm_linear));
-  define("mlp" + norm_arguments + "bool return_norm, int activation, bool gated, " +
-             product_arguments("1", 'a', 'b') + product_arguments("2", 'c', 'd'),
-         "Tensor[]", TORCH_FN(mlp));
+  const std::string product = product_arguments("", 'a', 'b');
+  const std::string end = "Tensor? keep=None) -> Tensor";
+  ops::define_composite<linear>(library, "linear(Tensor input, " + product + end);
+  ops::define_composite<norm>(library, "norm" + norm_arguments + end);
+  ops::define_composite<norm_linear>(
+      library, "norm_linear" + norm_arguments + "bool return_norm, " + product + end + "[]");
+  ops::define_composite<mlp>(library, "mlp" + norm_arguments +
+                                          "bool return_norm, int activation, bool gated, " +
+                                          product_arguments("1", 'a', 'b') +
+                                          product_arguments("2", 'c', 'd') + end + "[]");
 }
 
 }  // namespace tfp8::layers

@@ -98,7 +98,7 @@ Tensor produce_kernel(at::TensorList input, at::IntArrayRef producer, const Opti
   const c10::DeviceGuard guard(source.first().device());
   Tensor out = at::empty_symint({source.rows, source.cols}, source.first().options());
   if (out.is_meta() || out.numel() == 0) return out;
-  const Backend* backend = is_native(out.scalar_type()) ? backend_for(out.device()) : nullptr;
+  const Backend* backend = backend_for(out.device(), out.scalar_type());
   if (backend == nullptr) return out.copy_(portable::produce(source.tensors));
   backend->produce(source.native(), out.data_ptr());
   return out;

@@ -14,16 +14,12 @@ at::TensorOptions wide_options(const Tensor& input) {
   return input.options().dtype(at::toOpMathType(input.scalar_type()));
 }
 
-const Backend* backend_of(const Tensor& input) {
-  return is_native(input.scalar_type()) ? backend_for(input.device()) : nullptr;
-}
-
 Tensor norm_stats_kernel(const Tensor& input, bool centered, double eps) {
   const at::TensorOptions options = wide_options(input);
   Tensor stats = at::empty_symint({input.sym_size(0), 2}, options);
   if (input.is_meta()) return stats;
   const c10::DeviceGuard guard(input.device());
-  const Backend* backend = backend_of(input);
+  const Backend* backend = backend_for(input.device(), input.scalar_type());
   if (backend == nullptr) return portable::norm_stats(input, centered, eps);
   const Tensor x = input.contiguous();
   backend->norm_stats({x.data_ptr(), dtype_of(x.scalar_type(), "input"), x.size(0), x.size(1),
@@ -44,7 +40,7 @@ std::tuple<Tensor, Tensor> norm_backward_kernel(const Tensor& grad, const Tensor
   if (input.is_meta()) return {grad_input, at::empty_symint({2, input.sym_size(1)}, options)};
 
   const c10::DeviceGuard guard(input.device());
-  const Backend* backend = backend_of(input);
+  const Backend* backend = backend_for(input.device(), input.scalar_type());
   if (backend == nullptr) {
     return portable::norm_backward(grad, input, stats, gain, centered, zero_centered);
   }

@@ -111,4 +111,12 @@ void define(torch::Library& library, const char* name, const std::string& argume
                                      torch::autograd::autogradNotImplementedFallback()));
 }
 
+// Made of other operators, so that autograd, tracing and inference mode all see those.
+template <auto kernel>
+void define_composite(torch::Library& library, const std::string& schema) {
+  library.def(schema.c_str(),
+              torch::dispatch(c10::DispatchKey::CompositeImplicitAutograd, TORCH_FN(kernel)),
+              {at::Tag::pt2_compliant_tag});
+}
+
 }  // namespace tfp8::ops

@@ -65,4 +65,11 @@ std::tuple<Tensor, Tensor> norm_backward(const Tensor& grad, const Tensor& input
                                          const Tensor& stats, const Tensor& gain, bool centered,
                                          bool zero_centered);
 
+Tensor rotate(const Tensor& input, const Tensor& cos, const Tensor& sin, bool interleaved);
+
+// As in Residual. Undefined tensors are left out.
+Tensor add_residual(const Tensor& branch, const Tensor& skip, const Tensor& bias,
+                    const Tensor& mask, double scale, const Tensor& row_scale,
+                    at::ScalarType dtype);
+
 }  // namespace tfp8::ops

@@ -185,4 +185,25 @@ std::tuple<Tensor, Tensor> norm_backward(const Tensor& grad, const Tensor& input
           at::stack({(dy * unit).sum(0), dy.sum(0)})};
 }
 
+Tensor rotate(const Tensor& input, const Tensor& cos, const Tensor& sin, bool interleaved) {
+  const Tensor x = widen(input);
+  const int64_t pairs = cos.size(2);
+  const Tensor a = interleaved ? x.slice(3, 0, 2 * pairs, 2) : x.narrow(3, 0, pairs);
+  const Tensor b = interleaved ? x.slice(3, 1, 2 * pairs, 2) : x.narrow(3, pairs, pairs);
+  const Tensor c = cos.unsqueeze(2);
+  const Tensor s = sin.unsqueeze(2);
+  const Tensor turned = at::stack({a * c - b * s, b * c + a * s}, interleaved ? 4 : 3).flatten(3);
+  return at::cat({turned, x.slice(3, 2 * pairs)}, 3);
+}
+
+Tensor add_residual(const Tensor& branch, const Tensor& skip, const Tensor& bias,
+                    const Tensor& mask, double scale, const Tensor& row_scale) {
+  Tensor value = bias.defined() ? widen(branch) + bias : widen(branch);
+  value = (mask.defined() ? value * mask : value) * scale;
+  if (row_scale.defined()) {
+    value = at::where(row_scale.unsqueeze(1) == 0, 0, value * row_scale.unsqueeze(1));
+  }
+  return skip.defined() ? value + skip : value;
+}
+
 }  // namespace tfp8::ops::portable

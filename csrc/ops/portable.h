@@ -22,4 +22,8 @@ std::tuple<Tensor, Tensor> norm_backward(const Tensor& grad, const Tensor& input
                                          const Tensor& stats, const Tensor& gain, bool centered,
                                          bool zero_centered);
 
+Tensor rotate(const Tensor& input, const Tensor& cos, const Tensor& sin, bool interleaved);
+Tensor add_residual(const Tensor& branch, const Tensor& skip, const Tensor& bias,
+                    const Tensor& mask, double scale, const Tensor& row_scale);
+
 }  // namespace tfp8::ops::portable

@@ -107,6 +107,10 @@ const Backend* backend_for(c10::Device device) {
   return nullptr;
 }
 
+const Backend* backend_for(c10::Device device, c10::ScalarType dtype) {
+  return dtype == c10::kDouble ? nullptr : backend_for(device);
+}
+
 std::vector<std::string> cpu_backend_names() {
   std::vector<std::string> names;
   for (const auto& backend : cpu_backends()) names.push_back(backend->name());

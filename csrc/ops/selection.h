@@ -2,6 +2,7 @@
 #pragma once
 
 #include <c10/core/Device.h>
+#include <c10/core/ScalarType.h>
 
 #include <memory>
 #include <string>
@@ -12,6 +13,9 @@
 namespace tfp8::ops {
 
 const Backend* backend_for(c10::Device device);
+
+// The same, but portable for a dtype that only it can serve.
+const Backend* backend_for(c10::Device device, c10::ScalarType dtype);
 
 // For `check` and the tests. Native runs a device's own kernels even if they failed the probe.
 enum class Mode { Auto, Portable, Native };

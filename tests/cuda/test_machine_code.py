@@ -32,8 +32,8 @@ def cuobjdump(arch, what):
     ).stdout
     parts = re.split(r"Function :? ?(\w+)", text)
     kernels = dict(zip(parts[1::2], parts[2::2], strict=True))
-    # Twelve casts, twelve producers, six norms and the update.
-    assert len(kernels) == 31
+    # Twelve casts, twelve producers, six norms, three rotations, three residuals and the update.
+    assert len(kernels) == 37
     return kernels
 
 
@@ -51,5 +51,5 @@ def test_main_paths_move_128_bits_and_convert_in_hardware(arch):
             assert code.count("STG.E.128") >= 5, name
             assert "F2FP.SATFINITE.E4M3" in code, name
             assert "F2FP.SATFINITE.E5M2" in code, name
-        elif "produce_kernel" in name or "norm_backward" in name:
+        elif not re.search("update_kernel|norm_stats", name):
             assert "STG.E.128" in code, name

@@ -33,8 +33,8 @@ template <class T, class Get, class Object, class Attribute>
 T read(Get get, Object object, Attribute attribute) {
   T value{};
   size_t written = 0;
-  require(object != nullptr &&
-              get(object, attribute, &value, sizeof value, &written) == CUBLAS_STATUS_SUCCESS,
+  require(object != nullptr && get(object, attribute, static_cast<void*>(&value), sizeof value,
+                                   &written) == CUBLAS_STATUS_SUCCESS,
           "every descriptor must be given", CUBLAS_STATUS_INVALID_VALUE);
   return value;
 }

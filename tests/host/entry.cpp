@@ -101,6 +101,23 @@ class Fenced final : public Backend {
     outputs.copy_back();
   }
 
+  void rotate(const Rotation& original) const override {
+    Rotation rotation = original;
+    Outputs outputs;
+    outputs.replace(rotation.out, rotation.outer * rotation.inner * rotation.heads *
+                                      rotation.width * size_of(rotation.dtype));
+    inner_->rotate(rotation);
+    outputs.copy_back();
+  }
+
+  void add_residual(const Residual& original) const override {
+    Residual residual = original;
+    Outputs outputs;
+    outputs.replace(residual.out, residual.rows * residual.cols * size_of(residual.dtype));
+    inner_->add_residual(residual);
+    outputs.copy_back();
+  }
+
  private:
   std::unique_ptr<Backend> inner_ = cuda::make_backend(
       next_device_++,

@@ -37,6 +37,8 @@ def all_checks() -> Iterator[tuple[str, Callable[[], Outcome]]]:
         for producer, kind in _plan.PRODUCERS.items():
             yield f"{producer} fused into a cast from {name}", partial(_fused_cast, dtype, kind)
         yield f"norm forward and backward in {name}", partial(_norm, dtype)
+        yield f"rotary embedding in {name}", partial(_rotation, dtype)
+        yield f"residual step in {name}", partial(_residual, dtype)
         for left, right in (("E4M3", "E4M3"), ("E5M2", "E4M3"), ("E4M3", "E5M2")):
             product = partial(_product, _FORMATS[left], _FORMATS[right], dtype)
             yield f"product {left} x {right} -> {name}", product
@@ -128,6 +130,26 @@ def _norm(dtype: torch.dtype) -> Outcome:
             output = ops.norm(*inputs, centered, False, 1e-5)
             results.append([output, *torch.autograd.grad(output, inputs, grad.to(precision))])
         errors += map(_relative, *results)
+    return _worst(errors), torch.finfo(dtype).eps + 1e-6
+
+
+def _rotation(dtype: torch.dtype) -> Outcome:
+    errors = []
+    for width, turned in ((64, 64), (70, 38)):
+        heads, angles = torch.randn(9, 5, 3, width).to(dtype), torch.randn(9, 1, turned)
+        for interleaved in (False, True):
+            expected = ops.rotary(heads.double(), angles, interleaved)
+            errors.append(_relative(ops.rotary(heads, angles, interleaved), expected))
+    return _worst(errors), torch.finfo(dtype).eps + 1e-6
+
+
+def _residual(dtype: torch.dtype) -> Outcome:
+    errors = []
+    for shape in _SHAPES:
+        tensors = [torch.randn(size).to(dtype) for size in (shape, shape, shape[1])]
+        dropped = (torch.rand(shape) < 0.8, 1.25, torch.rand(shape[0]).round())
+        expected = ops.add_residual(*(t.double() for t in tensors), *dropped, torch.float64)
+        errors.append(_relative(ops.add_residual(*tensors, *dropped, dtype), expected))
     return _worst(errors), torch.finfo(dtype).eps + 1e-6
 
 

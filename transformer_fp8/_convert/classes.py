@@ -14,15 +14,19 @@ from torch import nn
 
 
 @functools.cache
-def combined(stock: type, ours: type) -> type:
-    """`ours`, which extends one of `stock`'s bases, slipped in under `stock`."""
+def combined(stock: Any, ours: type) -> type:
+    """A module class `ours` slips in under `stock`'s own methods. A mixin goes in front."""
     if issubclass(ours, stock):
         return ours
 
     def reduce(self: nn.Module, _protocol: int) -> tuple[Any, ...]:
         return _blank, (stock, ours), self.__getstate__()
 
-    return type(stock.__name__, (stock, ours), {"__reduce_ex__": reduce})
+    namespace: dict[str, Any] = {"__reduce_ex__": reduce}
+    if issubclass(ours, nn.Module):
+        return type(stock.__name__, (stock, ours), namespace)
+    namespace["_fp8_stock_forward"] = staticmethod(stock.forward)
+    return type(stock.__name__, (ours, stock), namespace)
 
 
 def _blank(stock: type, ours: type) -> object:
@@ -36,7 +40,11 @@ def without(current: type, ours: type, stock: type) -> type:
     if not issubclass(current, ours):
         return current
     bases = tuple(without(base, ours, stock) for base in current.__bases__)
-    return type(current.__name__, bases, dict(vars(current)))
+    namespace = dict(vars(current))
+    # Hugging Face gives every subclass of a layer a wrapper around the forward that it inherited.
+    if hasattr(namespace.get("forward"), "__wrapped__"):
+        del namespace["forward"]
+    return type(current.__name__, bases, namespace)
 
 
 def has_foreign_forward(module: nn.Module) -> bool:

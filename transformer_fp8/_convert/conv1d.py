@@ -9,6 +9,7 @@ from transformers import pytorch_utils
 
 from transformer_fp8._extension import ops
 from transformer_fp8._layers.base import Fp8Module
+from transformer_fp8._layers.linear import listed
 
 
 class Conv1D(Fp8Module, pytorch_utils.Conv1D):
@@ -16,5 +17,4 @@ class Conv1D(Fp8Module, pytorch_utils.Conv1D):
         call = self._scaling.plan(x, self.training)
         if call is None:
             return pytorch_utils.Conv1D.forward(self, x)
-        biases = [] if self.bias is None else [self.bias]
-        return ops.linear.default(x, *self._product(call, [self.weight.t()], biases))
+        return ops.linear.default(x, *self._product(call, [self.weight.t()], listed(self.bias)))

@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from transformer_fp8._convert import classes, selection
+from transformer_fp8._convert import blocks, classes, gathering, selection
 from transformer_fp8._convert.summary import summary
 from transformer_fp8._layers.base import Fp8Module
 from transformer_fp8._layers.linear import Linear
+from transformer_fp8._parallel import all_gather
 from transformer_fp8._scaling import update
 from transformer_fp8._scaling.groups import group_name
 from transformer_fp8.recipe import DelayedScaling, Float8CurrentScaling, Recipe, _check_recipe
@@ -35,6 +36,8 @@ def convert(
     skip: Skip = (),
     fp8_group: Any = None,
     fp8_eval: bool = True,
+    fuse: bool = False,
+    fp8_all_gather: bool = False,
 ) -> Model:
     """Makes `model`'s linear layers run in FP8, in place, and returns it.
 
@@ -42,7 +45,9 @@ def convert(
     left alone, and so is whatever `skip` names: globs, or a `(name, module)` predicate.
 
     The default recipe is `Float8CurrentScaling()`, or `DelayedScaling()` with an `fp8_group`.
-    `fp8_eval=False` runs `eval()` mode in high precision.
+    `fp8_eval=False` runs `eval()` mode in high precision. `fuse=True` gives Llama, Mistral
+    and Qwen2/3 blocks the fused norm and MLP paths; `summary` says where it could not.
+    `fp8_all_gather=True`, before `fully_shard`, makes FSDP2 send the weights as FP8.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"convert takes an nn.Module, not {model!r}")
@@ -54,6 +59,10 @@ def convert(
 
     layers = list(selection.linear_layers(model))
     skipped = _skipped(skip, layers)
+    chosen = {name: m for name, m, reason in layers if reason is None and id(m) not in skipped}
+    gathering.check_reversible((name, module) for name, module, _ in layers)
+    if fp8_all_gather:
+        gathering.check(chosen, recipe, fp8_eval)
     for name, module, reason in layers:
         vars(module).pop("_fp8_skipped", None)
         if id(module) in skipped:
@@ -61,6 +70,8 @@ def convert(
             vars(module)["_fp8_skipped"] = True
         elif reason is None:
             _swap(name, module)._scaling.configure(recipe, group, fp8_eval)
+    gathering.apply(model, chosen if fp8_all_gather else {})
+    blocks.set_fused(model, fuse)
     for module in model.modules():
         for kind, switch in _FAST_PATH_SWITCHES:
             if isinstance(module, kind) and "_fp8_switch" not in vars(module):
@@ -79,6 +90,8 @@ def convert(
 
 def revert(model: Model) -> Model:
     """Undoes `convert`, in place, and returns the model."""
+    gathering.check_reversible(model.named_modules())
+    blocks.set_fused(model, False)
     for module in model.modules():
         _restore(module)
         vars(module).pop("_fp8_skipped", None)
@@ -123,6 +136,9 @@ def _swap(name: str, module: Any) -> Fp8Module:
 def _restore(module: Any) -> None:
     if "_fp8_before" not in vars(module):
         return
+    if module._scaling.gathers_fp8:
+        all_gather.unwrap(module.weight)
+        module._scaling.gathers_fp8 = False
     stock, ours, recipe = vars(module).pop("_fp8_before")
     if stock is None:
         module._scaling.configure(recipe, None, True)

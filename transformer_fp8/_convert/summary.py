@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import nn
 
 from transformer_fp8._convert import selection
+from transformer_fp8._convert.blocks import FusedBlock
 from transformer_fp8._layers.base import Fp8Module
 from transformer_fp8._table import table
 
@@ -34,6 +35,7 @@ def summary(model: nn.Module) -> Summary:
     """A table of what runs in FP8, its share of the weights, what does not, and why."""
     found = {id(module): (name, reason) for name, module, reason in selection.linear_layers(model)}
     ran = any(isinstance(module, Fp8Module) and module._scaling.log for module in model.modules())
+    blocks = [module for module in model.modules() if isinstance(module, FusedBlock)]
     layers, seen = [], set()
     for path, module in model.named_modules():
         if isinstance(module, nn.Embedding):
@@ -43,18 +45,36 @@ def summary(model: nn.Module) -> Summary:
         seen.update(sizes)
         if id(module) in found:
             name, reason = found[id(module)]
-            layers.append(LayerSummary(name, weights, *_status(module, reason, ran)))
+            layers.append(LayerSummary(name, weights, *_status(module, reason, ran and not blocks)))
         elif weights:
             note = f"{type(module).__name__} is not a linear layer"
             layers.append(LayerSummary(selection.plain_name(path), weights, False, note))
 
     counted = sum(layer.weights for layer in layers if layer.note != selection.HEAD)
     share = sum(layer.weights for layer in layers if layer.fp8) / max(counted, 1)
-    result = Summary(
-        f"{_render(layers)}\n{share:.1%} of the weights run in FP8, embeddings and heads aside."
-    )
+    total = f"{share:.1%} of the weights run in FP8, embeddings and heads aside."
+    result = Summary("\n".join([_render(layers), total, *_fusion(model, blocks)]))
     result.layers, result.fp8_share = layers, share
     return result
+
+
+def _fusion(model: nn.Module, blocks: list[FusedBlock]) -> list[str]:
+    if not blocks:
+        asked = any("_fp8_fuse_asked" in vars(module) for module in model.modules())
+        return [
+            "Not fused: there is no stock Llama, Mistral, Qwen2 or Qwen3 decoder layer."
+        ] * asked
+    lines = []
+    for part, obstacle in (
+        ("attention", FusedBlock.attention_obstacle),
+        ("MLP", FusedBlock.mlp_obstacle),
+    ):
+        for reason, count in Counter(map(obstacle, blocks)).items():
+            where = f"{part} in {count} of {len(blocks)} blocks"
+            lines.append(
+                f"Fused: {where}." if reason is None else f"Not fused: {where}, because {reason}."
+            )
+    return lines
 
 
 def _matrices(module: nn.Module) -> list[nn.Parameter]:

@@ -10,12 +10,29 @@ from torch import Tensor, nn
 
 from transformer_fp8 import _plan
 from transformer_fp8._extension import ops
+from transformer_fp8._parallel import all_gather
 from transformer_fp8._scaling import meta, saving
 from transformer_fp8._scaling.layer import Call, Scaling
+from transformer_fp8._warnings import warn_once
 from transformer_fp8.recipe import Recipe, _check_recipe
 
 
-class Fp8Module(nn.Module):
+class TeModule(nn.Module):
+    """Accepts Transformer Engine's `_extra_state` keys. They hold pickles, so are never opened."""
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, local_metadata: Any, *report: Any
+    ) -> None:  # type: ignore[override]
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *report)
+        _, _, unexpected_keys, _ = report
+        unexpected_keys[:] = [
+            key
+            for key in unexpected_keys
+            if not (key.startswith(prefix) and key.rpartition(".")[2] == "_extra_state")
+        ]
+
+
+class Fp8Module(TeModule):
     # Class-level defaults: a converted module never ran our __init__.
     fuse_wgrad_accumulation = False
     _scaling: Scaling
@@ -48,7 +65,11 @@ class Fp8Module(nn.Module):
         """The operator arguments for this module's product number `index`."""
         state = call.state[index * _plan.OPERANDS : (index + 1) * _plan.OPERANDS]
         cast: list[Tensor] = []
-        if is_first_microbatch is not None and not torch.compiler.is_compiling():
+        if isinstance(weights[0], all_gather.GatheredWeight):
+            cast = [weights[0].codes, weights[0].record]
+        elif self._scaling.gathers_fp8:
+            _warn_not_sharded()
+        elif is_first_microbatch is not None and not torch.compiler.is_compiling():
             cast = self._cached_cast(call, state, weights, is_first_microbatch, index)
         main_grad = _main_grad(weights) if self.fuse_wgrad_accumulation else None
         plan = (*call.fields, int(bool(is_first_microbatch)))
@@ -83,36 +104,25 @@ class Fp8Module(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._scaling.gathers_fp8 and not keep_vars:
+            destination[prefix + "weight"] = all_gather.plain(destination[prefix + "weight"])
         saving.write_metadata(self._scaling, destination, prefix[:-1])
 
     def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
-        forgive_extra_state(prefix, unexpected_keys)
+        self, state_dict: Any, prefix: str, local_metadata: Any, *report: Any
+    ) -> None:  # type: ignore[override]
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *report)
         self._scaling.follow_owner()
         try:
             saving.read_metadata(self._scaling, local_metadata, prefix[:-1])
         except ValueError as error:
-            error_msgs.append(str(error))
+            report[-1].append(str(error))
 
 
-def forgive_extra_state(prefix: str, unexpected_keys: list[str]) -> None:
-    """Transformer Engine's `_extra_state` is a pickle, so it is accepted and never opened."""
-    unexpected_keys[:] = [
-        key
-        for key in unexpected_keys
-        if not (key.startswith(prefix) and key.rpartition(".")[2] == "_extra_state")
-    ]
+@torch.compiler.assume_constant_result
+def _warn_not_sharded() -> bool:
+    warn_once("fp8_all_gather=True does nothing for a weight that fully_shard does not manage.")
+    return True
 
 
 def _main_grad(weights: list[Tensor]) -> Tensor | None:

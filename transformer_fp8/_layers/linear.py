@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformer_fp8._extension import ops
 from transformer_fp8._layers import options
 from transformer_fp8._layers.base import Fp8Module
-from transformer_fp8._scaling.layer import FP8_OFF
+from transformer_fp8._scaling.layer import FP8_OFF, Call
 from transformer_fp8.recipe import Recipe
 
 InitMethod = Callable[[Tensor], object]
@@ -43,6 +43,10 @@ class Projection(Fp8Module):
         weights = [getattr(self, prefix + "weight") for prefix in self._prefixes]
         biases = [getattr(self, prefix + "bias") for prefix in self._prefixes]
         return weights, [] if biases[0] is None else biases
+
+
+def listed(*tensors: Tensor | None) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor is not None]
 
 
 def joined(biases: list[Tensor]) -> Tensor | None:
@@ -126,10 +130,32 @@ class Linear(Projection, nn.Linear):
             and _keep is None
         ):
             output = F.linear(input, weights[0], joined(added))
+        elif hasattr(weights[0], "placements"):
+            output = self._on_shards(call or FP8_OFF, input, weights, added, is_first_microbatch)
         else:
             product = self._product(call or FP8_OFF, weights, added, is_first_microbatch)
             output = ops.linear.default(input, *product, _keep)
         return (output, joined(biases)) if self.return_bias else output
+
+    def _on_shards(
+        self,
+        call: Call,
+        input: Tensor,
+        weights: list[Tensor],
+        biases: list[Tensor],
+        first: bool | None,
+    ) -> Tensor:
+        from transformer_fp8._parallel import dtensor
+
+        if len(weights) > 1:
+            raise NotImplementedError(
+                f"parameters_split {self._prefixes} is not implemented for DTensors"
+            )
+
+        def local(input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+            return ops.linear.default(input, *self._product(call, [weight], listed(bias), first))
+
+        return dtensor.linear(input, weights[0], joined(biases), local)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

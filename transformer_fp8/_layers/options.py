@@ -76,6 +76,13 @@ def check_sizes(lowest: int = 1, **sizes: Any) -> None:
             raise ValueError(f"{name} must be an integer of at least {lowest}, not {size!r}")
 
 
+def check_range(lowest: float, highest: float | None, **values: Any) -> None:
+    for name, value in values.items():
+        if not (isinstance(value, int | float) and lowest <= value <= (highest or value)):
+            expected = f"at least {lowest}" if highest is None else f"from {lowest} to {highest}"
+            raise ValueError(f"{name} must be {expected}, not {value!r}")
+
+
 def one_dtype(dtype: torch.dtype | None, params_dtype: torch.dtype | None) -> torch.dtype | None:
     if dtype is not None and params_dtype is not None and dtype != params_dtype:
         raise ValueError(f"dtype={dtype} contradicts params_dtype={params_dtype}")

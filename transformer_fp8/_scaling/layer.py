@@ -37,6 +37,7 @@ class Scaling:
         self.recipe: Recipe | None = None
         self.group: str | None = None
         self.fp8_eval = True
+        self.gathers_fp8 = False
         self.rows: Tensor | None = None
         self._reset_transients()
 
@@ -54,7 +55,7 @@ class Scaling:
         self._owner: weakref.ref[nn.Module] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        names = ("products", "label", "recipe", "group", "fp8_eval")
+        names = ("products", "label", "recipe", "group", "fp8_eval", "gathers_fp8")
         rows = None if self.rows is None else self.rows.clone()
         return {name: getattr(self, name) for name in names} | {"rows": rows}
 

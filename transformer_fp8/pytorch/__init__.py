@@ -2,3 +2,4 @@
 
 from transformer_fp8 import *  # noqa: F403
 from transformer_fp8 import __all__ as __all__
+from transformer_fp8.pytorch import attention as attention

@@ -1,0 +1,115 @@
+// Autograd for the two pointwise steps, rotary and residual. Each one's backward is its own kernel.
+#include <ATen/OpMathType.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "ops/operator.h"
+
+namespace tfp8::layers {
+namespace {
+
+using at::Tensor;
+using ops::OptionalTensor;
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+// Transformer Engine's tables hold each pair's angle twice.
+Tensor turn(const Tensor& input, const Tensor& angles, bool interleaved, bool backwards) {
+  const Tensor once = interleaved ? angles.slice(2, 0, std::nullopt, 2)
+                                  : angles.narrow_symint(2, 0, angles.sym_size(2) / 2);
+  const Tensor wide = once.to(at::toOpMathType(input.scalar_type()));
+  return ops::rotate(input, wide.cos(), backwards ? -wide.sin() : wide.sin(), interleaved);
+}
+
+struct Rotary : torch::autograd::Function<Rotary> {
+  static Tensor forward(AutogradContext* context, const Tensor& input, const Tensor& angles,
+                        bool interleaved) {
+    context->save_for_backward({angles});
+    context->saved_data["interleaved"] = interleaved;
+    return turn(input, angles, interleaved, false);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    const bool interleaved = context->saved_data["interleaved"].toBool();
+    return {turn(grads[0], context->get_saved_variables()[0], interleaved, true), {}, {}};
+  }
+};
+
+Tensor rotary(const Tensor& input, const Tensor& angles, bool interleaved) {
+  TORCH_CHECK_VALUE(angles.dim() == 3 && angles.sym_size(2) % 2 == 0,
+                    "rotary angles must have three dimensions and an even width, not shape ",
+                    angles.sym_sizes());
+  TORCH_CHECK_NOT_IMPLEMENTED(!(angles.requires_grad() && at::GradMode::is_enabled()),
+                              "rotary angles with requires_grad=True are not implemented");
+  return Rotary::apply(input, angles, interleaved);
+}
+
+struct Dropped {
+  Tensor mask, row_scale;
+  double scale;
+};
+
+struct AddResidual : torch::autograd::Function<AddResidual> {
+  static Tensor forward(AutogradContext* context, const Tensor& branch, const Tensor& skip,
+                        const OptionalTensor& bias, const Dropped& dropped) {
+    context->save_for_backward({dropped.mask, dropped.row_scale});
+    context->saved_data["scale"] = dropped.scale;
+    context->saved_data["dtype"] = branch.scalar_type();
+    context->saved_data["bias"] = bias.has_value() && bias->requires_grad();
+    return ops::add_residual(branch, skip, bias.value_or(Tensor()), dropped.mask, dropped.scale,
+                             dropped.row_scale, skip.scalar_type());
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    const variable_list saved = context->get_saved_variables();
+    Tensor branch = grads[0];
+    if (saved[0].defined() || saved[1].defined()) {
+      branch = ops::add_residual(branch, {}, {}, saved[0], context->saved_data["scale"].toDouble(),
+                                 saved[1], context->saved_data["dtype"].toScalarType());
+    }
+    return {branch, grads[0], context->saved_data["bias"].toBool() ? branch.sum(0) : Tensor(), {}};
+  }
+};
+
+// `sample` says which of `samples` each row belongs to: drop-path drops a sample's rows together.
+Tensor residual(const Tensor& branch, const Tensor& skip, const OptionalTensor& bias,
+                double dropout, double drop_path, const OptionalTensor& sample, c10::SymInt samples,
+                const OptionalTensor& keep) {
+  for (const double rate : {dropout, drop_path}) {
+    TORCH_CHECK_VALUE(rate >= 0 && rate <= 1, "a drop rate must be from 0 to 1, not ", rate);
+  }
+  TORCH_CHECK_VALUE(branch.dim() > 1, "branch must have rows, but has shape ", branch.sym_sizes());
+  ops::check_shape(skip, "the skip connection", branch.sym_sizes(), branch.device());
+  const c10::SymIntArrayRef leading = branch.sym_sizes().slice(0, branch.dim() - 1);
+  const Tensor rows = branch.flatten(0, -2);
+  const auto draw = [&](c10::SymIntArrayRef shape, double rate) {
+    return at::empty_symint(shape, rows.options().dtype(at::kBool)).bernoulli_(1 - rate);
+  };
+  const auto boost = [](double rate) { return rate < 1 ? 1 / (1 - rate) : 0; };
+
+  Dropped dropped{.mask = {}, .row_scale = {}, .scale = boost(dropout) * boost(drop_path)};
+  if (dropout > 0) dropped.mask = draw(rows.sym_sizes(), dropout);
+  Tensor kept = keep.value_or(Tensor());
+  if (drop_path > 0) {
+    TORCH_CHECK_VALUE(sample.has_value(), "drop_path=", drop_path, " needs each row's sample");
+    const Tensor survivors = draw({std::move(samples)}, drop_path).take(*sample);
+    kept = kept.defined() ? kept & survivors : survivors;
+  }
+  if (kept.defined()) dropped.row_scale = kept.expand_symint(leading).flatten().to(at::kFloat);
+
+  const at::ScalarType dtype = at::promote_types(branch.scalar_type(), skip.scalar_type());
+  return AddResidual::apply(rows, skip.flatten(0, -2).to(dtype), bias, dropped)
+      .view_symint(branch.sym_sizes());
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(transformer_fp8, library) {
+  ops::define_composite<rotary>(library,
+                                "rotary(Tensor input, Tensor angles, bool interleaved) -> Tensor");
+  ops::define_composite<residual>(
+      library,
+      "residual(Tensor branch, Tensor skip, Tensor? bias, float dropout, float drop_path, "
+      "Tensor? sample, SymInt samples, Tensor? keep) -> Tensor");
+}
+
+}  // namespace tfp8::layers

@@ -1,0 +1,52 @@
+// rotate: turns pairs of channels of [outer, inner, heads, width] by [outer, inner, pairs] angles.
+#include <ATen/OpMathType.h>
+
+#include "ops/operator.h"
+#include "ops/portable.h"
+#include "ops/selection.h"
+
+namespace tfp8::ops {
+namespace {
+
+Tensor rotate_kernel(const Tensor& input, const Tensor& cos, const Tensor& sin, bool interleaved) {
+  check_floating(input, "input");
+  const auto broadcasts = [&](int64_t dim) {
+    return cos.sym_size(dim) == input.sym_size(dim) || cos.sym_size(dim) == 1;
+  };
+  TORCH_CHECK_VALUE(input.dim() == 4 && cos.dim() == 3 && broadcasts(0) && broadcasts(1) &&
+                        2 * cos.sym_size(2) <= input.sym_size(3),
+                    "angles for pairs of shape ", cos.sym_sizes(), " do not fit an input of shape ",
+                    input.sym_sizes());
+  for (const Tensor& table : {cos, sin}) {
+    check_shape(table, "an angle table", cos.sym_sizes(), input.device());
+    check_dtype(table, "an angle table", at::toOpMathType(input.scalar_type()));
+  }
+  Tensor out = at::empty_symint(input.sym_sizes(), input.options());
+  if (out.is_meta() || out.numel() == 0) return out;
+
+  const c10::DeviceGuard guard(input.device());
+  const Backend* backend = backend_for(input.device(), input.scalar_type());
+  if (backend == nullptr) return out.copy_(portable::rotate(input, cos, sin, interleaved));
+  const Tensor x = input.stride(3) == 1 ? input : input.contiguous();
+  const Tensor cosines = cos.contiguous().expand({x.size(0), x.size(1), -1});
+  const Tensor sines = sin.contiguous();
+  backend->rotate({x.data_ptr(), dtype_of(x.scalar_type(), "input"), x.size(0), x.size(1),
+                   x.size(2), x.size(3), cos.size(2), x.stride(0), x.stride(1), x.stride(2),
+                   pointer<float>(cosines), pointer<float>(sines), cosines.stride(0),
+                   cosines.stride(1), interleaved, out.data_ptr()});
+  return out;
+}
+
+}  // namespace
+
+Tensor rotate(const Tensor& input, const Tensor& cos, const Tensor& sin, bool interleaved) {
+  static const auto op = find_operator<decltype(rotate_kernel)>("transformer_fp8::rotate");
+  return op.call(input, cos, sin, interleaved);
+}
+
+TORCH_LIBRARY_FRAGMENT(transformer_fp8, library) {
+  define<rotate_kernel>(library, "rotate",
+                        "(Tensor input, Tensor cos, Tensor sin, bool interleaved) -> Tensor");
+}
+
+}  // namespace tfp8::ops

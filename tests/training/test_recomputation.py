@@ -1,0 +1,131 @@
+import contextlib
+import copy
+import functools
+
+import models
+import pytest
+import torch
+from models import CURRENT, DELAYED
+from torch import nn
+from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrapper
+from torch.utils.checkpoint import checkpoint
+
+import transformer_fp8 as te
+
+recipes = pytest.mark.parametrize("recipe", [CURRENT, DELAYED], ids=repr)
+
+
+def nested(outer, inner):
+    return lambda f, x: checkpoint(
+        lambda y: checkpoint(f, y * 1, use_reentrant=inner), x, use_reentrant=outer
+    )
+
+
+WAYS = {
+    "reentrant": functools.partial(checkpoint, use_reentrant=True),
+    "non-reentrant": functools.partial(checkpoint, use_reentrant=False),
+    "ours": te.checkpoint,
+    "ours, non-reentrant": functools.partial(te.checkpoint, use_reentrant=False),
+    "wrapper": lambda block, x: wrapper.checkpoint_wrapper(block)(x),
+    "nested in reentrant": nested(True, False),
+    "nested reentrant": nested(True, True),
+    "nested non-reentrant": nested(False, False),
+}
+
+
+class PartlyOff(nn.Module):
+    """Ends in a context of its own, which is where backward first asks for a recomputation."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = te.Linear(16, 16), te.Linear(16, 16)
+
+    def forward(self, input):
+        hidden = self.first(input)
+        with te.fp8_autocast(enabled=False):
+            return self.last(hidden)
+
+
+def outcome(blocks, call, contexts, inside=contextlib.nullcontext):
+    """Three steps. Each runs a forward under every context, then an evaluation, then backward."""
+    blocks, results = copy.deepcopy(blocks), []
+    optimizer = torch.optim.SGD(blocks.parameters(), lr=0.01)
+    torch.manual_seed(1)
+    for _ in range(3):
+        losses, inputs = [], torch.randn(len(contexts), 5, 2, 16, requires_grad=True)
+        for context, hidden in zip(contexts, inputs, strict=True):
+            with context():
+                for block in blocks:
+                    hidden = call(block, hidden * 1)
+            losses.append(hidden.square().mean())
+        with torch.no_grad():
+            blocks[0](hidden)
+        for loss in losses:
+            optimizer.zero_grad()
+            with inside():
+                loss.backward(retain_graph=True)
+            results += [inputs.grad.clone(), *(p.grad.clone() for p in blocks.parameters())]
+        optimizer.step()
+        results.append(models.scaling_of(blocks)[:, :8])
+    return results
+
+
+def fp8(recipe):
+    return functools.partial(te.fp8_autocast, fp8_recipe=recipe)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    "contexts",
+    [
+        [fp8(CURRENT)],
+        [fp8(DELAYED)],
+        [fp8(DELAYED), contextlib.nullcontext, fp8(CURRENT), fp8(DELAYED)],
+    ],
+    ids=["current", "delayed", "mixed"],
+)
+def test_recomputing_outside_the_context_changes_no_bit(way, contexts):
+    blocks = nn.ModuleList([te.Linear(16, 16), te.TransformerLayer(16, 32, 2), PartlyOff()])
+    expected = outcome(blocks, lambda block, x: block(x), contexts)
+    assert all(map(torch.equal, outcome(blocks, WAYS[way], contexts), expected))
+
+
+@pytest.mark.parametrize("way", ["reentrant", "non-reentrant"])
+def test_a_context_around_backward_does_not_reach_the_recomputation(way):
+    blocks = nn.ModuleList([te.LayerNormMLP(16, 32)])
+    expected = outcome(blocks, lambda block, x: block(x), [fp8(DELAYED)])
+    off = functools.partial(te.fp8_autocast, enabled=False)
+    assert all(map(torch.equal, outcome(blocks, WAYS[way], [fp8(DELAYED)], off), expected))
+
+
+@recipes
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("fuse", [False, True])
+def test_hugging_face_checkpointing_changes_no_bit(recipe, reentrant, fuse):
+    results = []
+    for checkpointed in (False, True):
+        model = te.convert(models.tiny(), recipe, fuse=fuse)
+        if checkpointed:
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        with torch.profiler.profile() as profile:
+            models.train(model, torch.optim.AdamW(model.parameters()), range(3))
+        products = sum(event.name == "transformer_fp8::product" for event in profile.events())
+        results.append(
+            (products, [*model.parameters(), *te.ScalingState(model).state_dict().values()])
+        )
+    assert results[1][0] == results[0][0] * 4 // 3
+    assert all(map(torch.equal, results[0][1], results[1][1]))
+
+
+@recipes
+def test_our_checkpoint_restores_the_context_for_a_compiled_block(recipe):
+    torch.compiler.reset()
+    layer = te.Linear(16, 16)
+    twin, input = copy.deepcopy(layer), torch.randn(4, 16, requires_grad=True)
+    with te.fp8_autocast(fp8_recipe=recipe):
+        loss = (
+            te.checkpoint(torch.compile(layer, backend="aot_eager", fullgraph=True), input).sum()
+            + twin(input).sum()
+        )
+    loss.backward()
+    assert torch.equal(layer.weight.grad, twin.weight.grad)

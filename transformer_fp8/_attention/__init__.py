@@ -1,0 +1,1 @@
+"""Attention, and the bookkeeping of which token is where."""

@@ -1,0 +1,104 @@
+"""Rotary position embedding."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from transformer_fp8._attention.cache import Step
+from transformer_fp8._attention.tokens import Side, positions
+from transformer_fp8._extension import ops
+from transformer_fp8._layers import options
+
+
+class RotaryPositionEmbedding(nn.Module):
+    """Makes the FP32 angles `[seq, 1, 1, dim]` that attention takes as `rotary_pos_emb`.
+
+    Channel i pairs with i + dim/2, as in Hugging Face's Llama, or if `interleaved` with its
+    neighbour. With both interpolation arguments, positions are divided by
+    max(factor, max_seq_len / pretrained).
+    """
+
+    inv_freq: Tensor
+
+    def __init__(
+        self,
+        dim: int,
+        rotary_percent: float = 1.0,
+        seq_len_interpolation_factor: float | None = None,
+        pretrained_max_position_embeddings: int | None = None,
+        rotary_base: float = 10000.0,
+        interleaved: bool = False,
+    ) -> None:
+        options.check_sizes(dim=dim)
+        options.check_range(0, 1, rotary_percent=rotary_percent)
+        if (seq_len_interpolation_factor is None) != (pretrained_max_position_embeddings is None):
+            raise ValueError(
+                f"seq_len_interpolation_factor={seq_len_interpolation_factor} and "
+                f"pretrained_max_position_embeddings={pretrained_max_position_embeddings} only "
+                f"work together"
+            )
+        super().__init__()
+        self.dim, self.rotary_base, self.interleaved = (
+            int(dim * rotary_percent),
+            rotary_base,
+            interleaved,
+        )
+        self.seq_len_interpolation_factor = seq_len_interpolation_factor
+        self.pretrained_max_position_embeddings = pretrained_max_position_embeddings
+        self.register_buffer("inv_freq", self._frequencies(None))
+
+    def _frequencies(self, device: torch.device | None) -> Tensor:
+        steps = torch.arange(0, self.dim, 2, dtype=torch.float32, device=device)
+        frequencies: Tensor = 1 / self.rotary_base ** (steps / self.dim)
+        return frequencies
+
+    def reset_parameters(self) -> None:
+        self.inv_freq = self._frequencies(self.inv_freq.device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Follows the device but not the dtype: BF16 frequencies would spoil long positions."""
+        device = fn(self.inv_freq).device
+        self.inv_freq = (
+            self._frequencies(device) if self.inv_freq.is_meta else self.inv_freq.to(device)
+        )
+        return self
+
+    def forward(self, max_seq_len: int, offset: int = 0) -> Tensor:
+        places = torch.arange(
+            offset, offset + max_seq_len, dtype=torch.float32, device=self.inv_freq.device
+        )
+        if self.seq_len_interpolation_factor and self.pretrained_max_position_embeddings:
+            stretch = max_seq_len / self.pretrained_max_position_embeddings
+            places = places / max(self.seq_len_interpolation_factor, stretch)
+        angles = places[:, None] * self.inv_freq.float()
+        return torch.stack([angles, angles], -1 if self.interleaved else -2).flatten(1)[
+            :, None, None
+        ]
+
+
+def rotated(
+    heads: Tensor, table: Tensor, side: Side, step: Step | None, interleaved: bool
+) -> Tensor:
+    """Turns each token of `heads` by the table's row for its position."""
+    if table.dim() != 4 or table.shape[1:3] != (1, 1):
+        raise ValueError(
+            f"rotary_pos_emb must have shape [seq, 1, 1, dim], not {tuple(table.shape)}"
+        )
+    segments = side.segments
+    length = heads.shape[side.format == "bshd"] if segments is None else segments.grid_keep.shape[1]
+    if (needed := length if step is None else max(step.totals)) > len(table):
+        raise ValueError(f"rotary_pos_emb covers {len(table)} positions, but {needed} are needed")
+
+    table = table[:, 0, 0]
+    angles = table[None, :length] if step is None else table[positions(step, length, table.device)]
+    output: Tensor
+    if segments is None:
+        output = ops.rotary.default(heads, side.from_grid(angles), interleaved)
+    else:
+        angles = angles[0 if step is None else segments.sample, segments.position]
+        output = ops.rotary.default(heads[None], angles[None], interleaved)[0]
+    return output

@@ -1,0 +1,243 @@
+"""Works out, from Transformer Engine's many arguments, which tokens are real and where they sit."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from transformer_fp8._attention.cache import InferenceParams, Step
+from transformer_fp8._attention.packing import Segments, check_cumulative
+from transformer_fp8._layers.options import check_choice
+from transformer_fp8._warnings import warn_once
+
+FORMATS = ("sbhd", "bshd", "thd")
+_MASK_TYPES = (
+    *("no_mask", "causal", "causal_bottom_right", "arbitrary"),
+    *("padding", "padding_causal", "padding_causal_bottom_right"),
+)
+Mask = Tensor | tuple[Tensor | None, Tensor | None] | None
+
+
+def mask_type_named(name: str) -> str:
+    spelled = str(name).replace(",", "_").replace("causal_padding", "padding_causal")
+    check_choice("the attention mask type", spelled, _MASK_TYPES)
+    return spelled
+
+
+class Lengths(NamedTuple):
+    """One side's `cu_seqlens`, `cu_seqlens_padded` and `max_seqlen`."""
+
+    cumulative: Tensor | None
+    padded: Tensor | None
+    longest: int | None
+
+
+def take_lengths(arguments: dict[str, Any]) -> tuple[Lengths, Lengths]:
+    """Removes the six length keywords from `arguments`. Keys default to the queries' lengths."""
+    patterns = ("cu_seqlens_{}", "cu_seqlens_{}_padded", "max_seqlen_{}")
+    queries, keys = (
+        Lengths(*[arguments.pop(p.format(side), None) for p in patterns]) for side in ("q", "kv")
+    )
+    # Hints for Transformer Engine's kernels. Gaps are always honoured here, and always zeroed.
+    arguments.pop("fast_zero_fill", None)
+    arguments.pop("pad_between_seqs", None)
+    return queries, queries if keys.cumulative is None else keys
+
+
+class Side(NamedTuple):
+    """The queries' or the keys' tokens."""
+
+    format: str
+    grid_keep: Tensor | None  # [batch, tokens]; None if all are real
+    segments: Segments | None = None
+
+    @property
+    def keep(self) -> Tensor | None:
+        """Shaped like the hidden states' leading axes."""
+        if self.segments is not None:
+            return self.segments.keep
+        return (
+            self.grid_keep.t()
+            if self.grid_keep is not None and self.format == "sbhd"
+            else self.grid_keep
+        )
+
+    def to_grid(self, tensor: Tensor) -> Tensor:
+        if self.segments is not None:
+            return self.segments.to_grid(tensor)
+        return tensor.transpose(0, 1) if self.format == "sbhd" else tensor
+
+    def from_grid(self, grid: Tensor) -> Tensor:
+        return self.to_grid(grid) if self.segments is None else self.segments.from_grid(grid)
+
+
+class Tokens(NamedTuple):
+    queries: Side
+    keys: Side
+    mask: Tensor | None = None  # an arbitrary mask
+    same_tail: bool = False  # both sides are padded alike, and at the end
+    step: Step | None = None
+    cached_keep: Tensor | None = None
+
+
+def find_tokens(
+    format: str,
+    mask_type: str,
+    mask: Mask,
+    query: Tensor,
+    key: Tensor,
+    lengths: tuple[Lengths, Lengths],
+    cache: InferenceParams | None,
+    cross: bool,
+) -> Tokens:
+    """Only the leading axes of `query` and `key` are read, so hidden states will do."""
+    check_choice("qkv_format", format, FORMATS)
+    if format == "thd":
+        if mask is not None:
+            raise ValueError(
+                "thd input has no padding and takes no attention_mask: pass cu_seqlens_q"
+            )
+        return _packed(query, key, lengths, cache, cross)
+
+    shapes = [t.shape[:2] if format == "bshd" else (t.shape[1], t.shape[0]) for t in (query, key)]
+    arbitrary, query_mask, key_mask = _sort_mask(mask, mask_type)
+    if cache is not None:
+        step = cache._current(*shapes[0])
+        keep, cached_keep = _cached(step, shapes[0][1], key_mask, query.device)
+        return Tokens(Side(format, keep), Side(format, keep), arbitrary, False, step, cached_keep)
+
+    if not cross and query_mask is None and shapes[0] == shapes[1]:
+        query_mask = key_mask
+    keeps = [_keep(*side) for side in zip((query_mask, key_mask), lengths, shapes, strict=True)]
+    if "padding" in mask_type and keeps[0] is None and keeps[1] is None:
+        raise ValueError(f"the mask type {mask_type!r} needs an attention_mask or cu_seqlens_q")
+    same_tail = mask is None and lengths[0].cumulative is lengths[1].cumulative
+    return Tokens(Side(format, keeps[0]), Side(format, keeps[1]), arbitrary, same_tail)
+
+
+def _is_padding(mask: object) -> bool:
+    return (
+        isinstance(mask, Tensor)
+        and mask.dtype == torch.bool
+        and mask.dim() == 4
+        and mask.shape[1:3] == (1, 1)
+    )
+
+
+def _sort_mask(mask: Mask, mask_type: str) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """An arbitrary mask, the queries' padding mask and the keys'."""
+    if mask_type == "arbitrary":
+        if not isinstance(mask, Tensor):
+            raise ValueError(f"the mask type 'arbitrary' needs one attention_mask, not {mask!r}")
+        return mask, None, None
+    pair = mask if isinstance(mask, tuple | list) else (None, mask)
+    if len(pair) == 2 and all(item is None or _is_padding(item) for item in pair):
+        return None, pair[0], pair[1]
+    found = " and ".join(
+        f"{item.dtype} {tuple(item.shape)}" for item in pair if isinstance(item, Tensor)
+    )
+    if "padding" in mask_type:
+        raise ValueError(
+            f"a padding mask is boolean [batch, 1, 1, seq] and True at padding, not {found}"
+        )
+    _warn_ignored(mask_type)
+    return None, None, None
+
+
+@torch.compiler.assume_constant_result
+def _warn_ignored(mask_type: str) -> bool:
+    warn_once(
+        f"attention_mask is ignored, as in Transformer Engine: the mask type is {mask_type!r} and "
+        f"the "
+        "mask is not a boolean [batch, 1, 1, seq] padding mask. Use the mask type 'arbitrary'."
+    )
+    return True
+
+
+def _real(mask: Tensor, shape: Any) -> Tensor:
+    if mask.shape[0] not in (1, shape[0]) or mask.shape[3] != shape[1]:
+        raise ValueError(
+            f"a padding mask of shape {tuple(mask.shape)} does not fit {shape[0]} sequences of "
+            f"{shape[1]}"
+        )
+    return ~mask[:, 0, 0].expand(shape)
+
+
+def _keep(mask: Tensor | None, lengths: Lengths, shape: Any) -> Tensor | None:
+    if lengths.padded is not None:
+        raise ValueError("cu_seqlens_q_padded and cu_seqlens_kv_padded need thd input")
+    if mask is not None:
+        return _real(mask, shape)
+    if lengths.cumulative is None:
+        return None
+    check_cumulative(lengths.cumulative)
+    return (
+        torch.arange(shape[1], device=lengths.cumulative.device)
+        < lengths.cumulative.diff()[:, None]
+    )
+
+
+def _first(counts: list[int], length: int, device: torch.device) -> Tensor | None:
+    if min(counts) == length:
+        return None
+    return torch.arange(length, device=device) < torch.tensor(counts, device=device)[:, None]
+
+
+def _cached(
+    step: Step, length: int, mask: Tensor | None, device: torch.device
+) -> tuple[Tensor | None, Tensor | None]:
+    """Which new tokens are real, and which cached ones. A mask covers the whole sequence so far."""
+    total = max(step.totals)
+    keep, cached_keep = _first(step.new, length, device), _first(step.totals, total, device)
+    if mask is None:
+        return keep, cached_keep
+    real = _real(mask, (len(step.new), total))
+    fresh = real.gather(1, positions(step, length, device))
+    return (fresh if keep is None else fresh & keep), (
+        real if cached_keep is None else real & cached_keep
+    )
+
+
+def positions(step: Step, length: int, device: torch.device) -> Tensor:
+    """`[batch, length]` places in the cache. Those of padding are only kept in range."""
+    past = torch.tensor(step.past, device=device)
+    return (past[:, None] + torch.arange(length, device=device)).clamp_max(max(step.totals) - 1)
+
+
+def _packed(
+    query: Tensor,
+    key: Tensor,
+    lengths: tuple[Lengths, Lengths],
+    cache: InferenceParams | None,
+    cross: bool,
+) -> Tokens:
+    step = None if cache is None else cache._current()
+    if step is not None:
+        bounds = torch.tensor([0, *step.new], device=query.device).cumsum(0)
+        lengths = (Lengths(bounds, lengths[0].padded, max(step.new)),) * 2
+
+    def side(given: Lengths, tensor: Tensor) -> Side:
+        if given.cumulative is None:
+            raise ValueError("thd input needs cu_seqlens_q")
+        segments = Segments(given.cumulative, given.padded, given.longest, len(tensor))
+        return Side("thd", segments.grid_keep, segments)
+
+    queries = side(lengths[0], query)
+    alike = (
+        lengths[0].cumulative is lengths[1].cumulative and lengths[0].padded is lengths[1].padded
+    )
+    if cross and lengths[0] is lengths[1] and len(query) != len(key):
+        raise ValueError(f"{len(key)} keys for {len(query)} queries need cu_seqlens_kv")
+    keys = queries if alike and len(query) == len(key) else side(lengths[1], key)
+    if step is None:
+        return Tokens(queries, keys, same_tail=keys is queries)
+    return Tokens(
+        queries, keys, step=step, cached_keep=_first(step.totals, max(step.totals), query.device)
+    )
+
+
+def without_padding(hidden: Tensor, keep: Tensor | None) -> Tensor:
+    """Selects rather than multiplies, which would keep NaN."""
+    return hidden if keep is None else torch.where(keep.unsqueeze(-1), hidden, 0)

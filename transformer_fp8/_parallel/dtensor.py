@@ -1,0 +1,50 @@
+"""A linear layer on DTensors: the local product, and the placements that stock plans expect."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+
+def linear(
+    input: Any, weight: Any, bias: Any, local: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+) -> Tensor:
+    if not isinstance(input, DTensor):
+        raise TypeError(
+            f"the weight is a DTensor with {weight.placements}, but the input is a plain tensor"
+        )
+    mesh, last = weight.device_mesh, input.dim() - 1
+    # For each mesh axis: the placements of input, output and bias, then of the three gradients.
+    layouts: list[tuple[Any, ...]] = []
+    for given, stored in zip(input.placements, weight.placements, strict=True):
+        if stored.is_shard(0):
+            layouts.append((Replicate(), Shard(last), Shard(0), Partial(), stored, Shard(0)))
+        elif stored.is_shard(1):
+            layouts.append((Shard(last), Partial(), Replicate(), Shard(last), stored, Replicate()))
+        elif not stored.is_replicate():
+            raise NotImplementedError(f"a weight with the placement {stored} is not implemented")
+        elif given.is_shard() and not given.is_shard(last):
+            layouts.append((given, given, Replicate(), given, Partial(), Partial()))
+        else:
+            layouts.append((Replicate(),) * 6)
+    inputs, outputs, biases, input_grads, weight_grads, bias_grads = zip(*layouts, strict=True)
+
+    if bias is not None:
+        bias = bias.redistribute(mesh, biases).to_local(grad_placements=bias_grads)
+        # Of the ranks whose outputs will be summed, one adds the bias and all get its gradient.
+        if any(out.is_partial() and mesh.get_local_rank(axis) for axis, out in enumerate(outputs)):
+            bias = bias - bias.detach()
+    output = local(
+        input.redistribute(mesh, inputs).to_local(grad_placements=input_grads),
+        weight.to_local(grad_placements=weight_grads),
+        bias,
+    )
+    shape = torch.Size((*input.shape[:-1], weight.shape[0]))
+    strides = [1]
+    for size in reversed(shape[1:]):
+        strides.insert(0, strides[0] * size)
+    return DTensor.from_local(output, mesh, outputs, shape=shape, stride=tuple(strides))
