@@ -48,7 +48,18 @@ def main() -> int:
     everything = [
         f for d in ("csrc", "tests") for f in (ROOT / d).rglob("*") if f.suffix in (".cpp", ".cu")
     ]
-    files = [Path(name).resolve() for name in sys.argv[1:]] or sorted(everything)
+    # Reading torch's headers takes half a minute, so the files that include them go in together.
+    heavy = sorted(
+        f
+        for f in everything
+        if f.parent.name in ("ops", "layers", "distributed") or f.stem == "bindings"
+    )
+    together = ROOT / "build" / "tidy" / "together.cpp"
+    together.parent.mkdir(parents=True, exist_ok=True)
+    together.write_text(
+        "".join(f'#include "{f}"  // NOLINT(bugprone-suspicious-include)\n' for f in heavy)
+    )
+    files = [together, *sorted(set(everything) - set(heavy))]
     commands = [
         [str(tool), "--quiet", str(f), "--", *flags, *v] for f in files for v in variants(f)
     ]

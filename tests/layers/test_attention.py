@@ -210,6 +210,7 @@ def test_a_padding_mask_is_always_applied_and_any_other_is_ignored_with_one_warn
     assert torch.equal(outputs[0], layer(query, query, query))
 
 
+# A head norm needs wide heads here: the errors of two 16-element gradients differ by chance.
 MULTIHEAD = [
     {},
     {"bias": False, "input_layernorm": True, "normalization": "RMSNorm", "num_gqa_groups": 2},
@@ -224,8 +225,14 @@ MULTIHEAD = [
         "qkv_weight_interleaved": False,
         "num_gqa_groups": 3,
         "qk_norm_type": "RMSNorm",
+        "kv_channels": 64,
     },
-    {"qk_norm_type": "LayerNorm", "qk_norm_before_rope": True, "input_layernorm": True},
+    {
+        "qk_norm_type": "LayerNorm",
+        "kv_channels": 64,
+        "qk_norm_before_rope": True,
+        "input_layernorm": True,
+    },
     {"qk_norm_type": "L2Normalization"},
 ]
 

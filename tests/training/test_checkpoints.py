@@ -48,8 +48,9 @@ import safetensors.torch, torch, transformers
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
 expected = safetensors.torch.load_file(sys.argv[1] + "/expected")
 for state in (model.state_dict(), torch.load(sys.argv[1] + "/state.pt", weights_only=True)):
-    assert state.keys() == expected.keys() and all(torch.equal(state[k], expected[k]) for k in
-    state) model.load_state_dict(state)
+    assert state.keys() == expected.keys()
+    assert all(torch.equal(state[key], expected[key]) for key in state)
+model.load_state_dict(state)
 """
     result = python("-c", script, tmp_path)
     assert result.returncode == 0, result.stderr
@@ -99,7 +100,7 @@ def test_transformer_engines_extra_state_is_accepted_and_never_opened(extra):
     state = dict(source.state_dict()) | {f"{owner}._extra_state": extra for owner in owners}
     target.load_state_dict(state)
     assert all(map(torch.equal, source.parameters(), target.parameters()))
-    with pytest.raises(RuntimeError, match="layernorm.other"):
+    with pytest.raises(RuntimeError, match=r"layernorm\.other"):
         target.load_state_dict(state | {"layernorm.other": torch.ones(1)})
 
 
@@ -210,7 +211,7 @@ def test_a_damaged_or_newer_entry_names_its_layer(through, field, damage, messag
 
 
 def test_state_for_an_unknown_layer_is_named():
-    with pytest.raises(ValueError, match="'other.fp8_scaling'"):
+    with pytest.raises(ValueError, match=r"'other\.fp8_scaling'"):
         te.ScalingState(small()).load_state_dict({"other.fp8_scaling": torch.zeros(3, 8)})
 
 

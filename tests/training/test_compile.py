@@ -114,6 +114,7 @@ def test_masks_rotary_and_packing_trace_whole(format):
 )
 def test_a_converted_model_compiles_whole(name, fuse, recipe):
     model, twin = (te.convert(models.tiny(name), recipe, fuse=fuse) for _ in range(2))
+    model.loss_type = "ForCausalLM"  # or GPT-2 logs a warning, which cannot be traced
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(model, backend=counter, fullgraph=True)
     losses = [
@@ -121,6 +122,7 @@ def test_a_converted_model_compiles_whole(name, fuse, recipe):
         for m in (compiled, twin)
     ]
     assert counter.frame_count == 1
-    assert losses[0] == losses[1]
+    # Tracing reorders the sums of Hugging Face's own gradients, which moves their last bits.
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
     if recipe is DELAYED:
-        assert relative_error(models.scaling_of(compiled), models.scaling_of(twin)) == 0
+        assert relative_error(models.scaling_of(compiled), models.scaling_of(twin)) < 1e-5

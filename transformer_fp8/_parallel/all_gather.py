@@ -88,9 +88,7 @@ class ShardedWeight(Tensor):
         self, mesh: Any, outer_size: torch.Size, outer_stride: Any, module: Any, mp_policy: Any
     ) -> tuple[tuple[Tensor], Tensor]:
         group = mesh.get_group()
-        if id(self) not in _gathered:
-            _gathered[id(self)] = self
-            self.group_name = group.group_name
+        _gathered[module] = (weakref.ref(self), group.group_name)
         if self.whole.value is None:
             _reduce([self], group)
         assert self.whole.value is not None
@@ -152,8 +150,11 @@ class GatheredWeight(Tensor):
         return f"GatheredWeight({tuple(self.shape)}, {self.dtype})"
 
 
-# In order of first use, which FSDP requires to be the same on every rank.
-_gathered: weakref.WeakValueDictionary[int, ShardedWeight] = weakref.WeakValueDictionary()
+# In order of each module's first use, which FSDP requires to be the same on every rank. The shards'
+# own order is not: loading a checkpoint replaces a short one, on its rank alone.
+_gathered: weakref.WeakKeyDictionary[nn.Module, tuple[weakref.ref[ShardedWeight], str]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def _reduce(shards: list[ShardedWeight], group: Any) -> None:
@@ -170,9 +171,9 @@ def reduce_changed_weights(*_: object) -> None:
     if not _gathered or in_backward():
         return
     changed: dict[str, list[ShardedWeight]] = {}
-    for shard in list(_gathered.values()):
-        if shard.whole.value is None:
-            changed.setdefault(shard.group_name, []).append(shard)
+    for reference, name in list(_gathered.values()):
+        if (shard := reference()) is not None and shard.whole.value is None:
+            changed.setdefault(name, []).append(shard)
     for name in sorted(changed):
         if (group := find_group(name)) is not None:
             _reduce(changed[name], group)
