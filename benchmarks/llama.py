@@ -46,6 +46,10 @@ def main() -> None:
         "unconverted": stock,
         "convert(model)": te.convert(copy.deepcopy(stock)),
         "delayed scaling": te.convert(copy.deepcopy(stock), te.DelayedScaling()),
+        "fuse=True": te.convert(copy.deepcopy(stock), fuse=True),
+        "fuse=True, delayed scaling": te.convert(
+            copy.deepcopy(stock), te.DelayedScaling(), fuse=True
+        ),
     }
     title = f"two blocks, hidden {options.hidden}, {options.tokens} tokens"
     race(

@@ -19,7 +19,6 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
-from matplotlib.figure import Figure
 from torch import Tensor
 from torch.distributed import fsdp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -235,6 +234,10 @@ class Run:
 
 
 def plot(curves: dict[str, list[float]], path: Path) -> None:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        return say("no plot: matplotlib is not installed")
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     for label, losses in curves.items():
@@ -242,6 +245,7 @@ def plot(curves: dict[str, list[float]], path: Path) -> None:
     axes.set(xlabel="step", ylabel="training loss")
     axes.legend()
     figure.savefig(path, dpi=120)
+    return say(f"plot: {path}")
 
 
 def main() -> None:
@@ -288,7 +292,6 @@ def main() -> None:
     say(f"validation loss: FP8 {fp8:.6f}, {baseline} {stock:.6f} ({fp8 / stock - 1:+.2%})")
     if dist.get_rank() == 0:
         plot(curves, options.output / "loss.png")
-    say(f"plot: {options.output / 'loss.png'}")
     dist.destroy_process_group()
 
 

@@ -116,13 +116,11 @@ class TransformerLayer(TeModule):
 
         def attention(normed: bool, **specific: Any) -> MultiheadAttention:
             return MultiheadAttention(
-                *(
-                    hidden_size,
-                    num_attention_heads,
-                    kv_channels,
-                    attention_dropout,
-                    layernorm_epsilon,
-                ),
+                hidden_size,
+                num_attention_heads,
+                kv_channels,
+                attention_dropout,
+                layernorm_epsilon,
                 num_gqa_groups=num_gqa_groups,
                 qkv_format=attn_input_format,
                 input_layernorm=normed,

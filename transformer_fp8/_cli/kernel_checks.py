@@ -121,7 +121,7 @@ def _fused_cast(dtype: torch.dtype, kind: int) -> Outcome:
 
 
 def _norm(dtype: torch.dtype) -> Outcome:
-    errors = []
+    errors: list[Tensor] = []
     for shape, centered in zip(_SHAPES, (False, True), strict=True):
         leaves = [torch.randn(size).to(dtype) for size in (shape, shape[1], shape[1])]
         grad, results = torch.randn(shape).to(dtype), []

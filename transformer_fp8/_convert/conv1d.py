@@ -13,6 +13,9 @@ from transformer_fp8._layers.linear import listed
 
 
 class Conv1D(Fp8Module, pytorch_utils.Conv1D):
+    weight: Tensor
+    bias: Tensor | None
+
     def forward(self, x: Tensor) -> Any:
         call = self._scaling.plan(x, self.training)
         if call is None:

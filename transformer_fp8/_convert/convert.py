@@ -125,7 +125,7 @@ def _swap(name: str, module: Any) -> Fp8Module:
         from transformer_fp8._convert.conv1d import Conv1D
 
         ours = Conv1D
-    stock = type(module)
+    stock: Any = type(module)
     classes.set_class(module, classes.combined(stock, ours))
     vars(module)["_fp8_before"] = (stock, ours, None)
     module._start_scaling(1, None, name)

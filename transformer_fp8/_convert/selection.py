@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -50,7 +51,7 @@ def _output_weights(model: nn.Module) -> set[int]:
     return weights
 
 
-def _obstacle(module: nn.Module, parent: nn.Module | None) -> str | None:
+def _obstacle(module: Any, parent: nn.Module | None) -> str | None:
     if isinstance(module, Fp8Module):
         return None
     base = stock_base(module)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import nn
@@ -36,7 +37,8 @@ def summary(model: nn.Module) -> Summary:
     found = {id(module): (name, reason) for name, module, reason in selection.linear_layers(model)}
     ran = any(isinstance(module, Fp8Module) and module._scaling.log for module in model.modules())
     blocks = [module for module in model.modules() if isinstance(module, FusedBlock)]
-    layers, seen = [], set()
+    layers = []
+    seen: set[int] = set()
     for path, module in model.named_modules():
         if isinstance(module, nn.Embedding):
             continue
@@ -58,7 +60,7 @@ def summary(model: nn.Module) -> Summary:
     return result
 
 
-def _fusion(model: nn.Module, blocks: list[FusedBlock]) -> list[str]:
+def _fusion(model: nn.Module, blocks: Sequence[FusedBlock]) -> list[str]:
     if not blocks:
         asked = any("_fp8_fuse_asked" in vars(module) for module in model.modules())
         return [

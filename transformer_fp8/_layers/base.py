@@ -22,7 +22,7 @@ class TeModule(nn.Module):
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, local_metadata: Any, *report: Any
-    ) -> None:  # type: ignore[override]
+    ) -> None:
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *report)
         _, _, unexpected_keys, _ = report
         unexpected_keys[:] = [
@@ -110,7 +110,7 @@ class Fp8Module(TeModule):
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, local_metadata: Any, *report: Any
-    ) -> None:  # type: ignore[override]
+    ) -> None:
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *report)
         self._scaling.follow_owner()
         try:

@@ -58,7 +58,7 @@ class ShardedWeight(Tensor):
         self.plain, self.whole = plain, amax or _Amax()
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
@@ -126,7 +126,7 @@ class GatheredWeight(Tensor):
         self.codes, self.record = codes, record
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function.overloadpacket not in _VIEWS or function.overloadpacket is aten.split:

@@ -71,7 +71,7 @@ class Scaling:
         self.follow_owner()
 
     def parameters(self) -> list[nn.Parameter]:
-        owner = self._owner and self._owner()
+        owner = None if self._owner is None else self._owner()
         return [] if owner is None else list(owner.parameters(recurse=False))
 
     def configure(self, recipe: Recipe | None, group: str | None, fp8_eval: bool) -> None:

@@ -112,7 +112,7 @@ class CallLog:
             region.used = True
             setting = region.setting
         if task != _NO_TASK and self._runs and (region is None or region.task != task):
-            node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+            node = torch._C._current_autograd_node()
             if node is None:
                 return self._runs[-1].setting
             number = node._sequence_nr()

@@ -86,7 +86,7 @@ class ScalingState:
 
     def state_dict(self) -> dict[str, Tensor]:
         """Flat, fixed-shape CPU tensors, present before the first forward pass."""
-        state = {}
+        state: dict[str, Tensor] = {}
         for name, scaling in self._layers().items():
             recipe = scaling.bound_recipe or self._recipe or scaling.recipe or DEFAULT_RECIPE
             if scaling.rows is not None:

@@ -1,0 +1,109 @@
+import os
+import re
+import runpy
+import subprocess
+import sys
+import time
+
+import backends
+import pytest
+import torch
+import transformers
+from ranks import LOOPBACK, free_port, python, torchrun
+
+SMALL = ["examples/train_fsdp.py", "--batch-size=2", "--sequence-length=32"]
+
+
+def run_here(monkeypatch, name, *arguments):
+    monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+    runpy.run_path(str(backends.ROOT / "examples" / name), run_name="__main__")
+
+
+def validation_losses(result):
+    assert result.returncode == 0, result.stderr
+    return [
+        float(loss) for loss in re.search(r"FP8 ([\d.]+), \w+ ([\d.]+)", result.stdout).groups()
+    ]
+
+
+def test_quickstart(monkeypatch, capsys):
+    run_here(monkeypatch, "quickstart.py")
+    assert "100.0% of the weights run in FP8" in capsys.readouterr().out
+
+
+def test_the_transformer_engine_script_learns(monkeypatch, capsys):
+    run_here(monkeypatch, "train_te_style.py", "--steps=15")
+    first, last = map(float, re.findall(r"loss ([\d.]+)", capsys.readouterr().out))
+    assert last < 0.6 * first
+
+
+def test_the_packed_classifier_agrees_with_the_stock_one(monkeypatch, tmp_path):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "a", "and", "."]
+    transformers.BertTokenizer(vocab={word: id for id, word in enumerate(words)}).save_pretrained(
+        tmp_path
+    )
+    config = transformers.DistilBertConfig(
+        len(words), dim=32, hidden_dim=64, n_heads=4, n_layers=2, initializer_range=0.2
+    )
+    model = transformers.DistilBertForSequenceClassification(config)
+    model.classifier.bias.data = torch.tensor([0.0, 9])
+    model.save_pretrained(tmp_path)
+    with pytest.raises(SystemExit, match="0"):
+        run_here(monkeypatch, "packed_bert.py", "--model", tmp_path)
+
+
+def test_fsdp1_trains_on_a_users_text_and_plots(tmp_path):
+    (tmp_path / "text").write_text("The quick brown fox jumps.\r\n" * 50, encoding="utf-16")
+    result = torchrun(
+        *SMALL, "--fsdp=1", "--steps=30", "--text", tmp_path / "text", "--output", tmp_path
+    )
+    fp8, baseline = validation_losses(result)
+    assert fp8 == pytest.approx(baseline, rel=0.03)
+    assert fp8 < 3
+    assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_text_that_is_too_short_gets_one_line(tmp_path):
+    (tmp_path / "text").write_text("Too little.")
+    result = python(*SMALL, "--text", tmp_path / "text", "--output", tmp_path)
+    assert result.returncode == 1
+    assert re.fullmatch(r"error: .* is too short: 11 tokens, and 320 are needed\n", result.stderr)
+
+
+def test_a_killed_rank_stops_the_other_and_the_last_checkpoint_resumes(tmp_path):
+    arguments = [*SMALL, "--steps=24", "--timeout=60"]
+    saving = [*arguments, "--save-every=4", f"--output={tmp_path}"]
+    # Without torchrun, which would end the survivor itself.
+    group = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "WORLD_SIZE": "2",
+        "OMP_NUM_THREADS": "1",
+    }
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, *saving],
+            cwd=backends.ROOT,
+            env=os.environ | LOOPBACK | group | {"RANK": rank},
+        )
+        for rank in "01"
+    ]
+    try:
+        # In the middle of the second save.
+        folder, deadline = tmp_path / "checkpoints-fp8", time.monotonic() + 200
+        while not (any(folder.glob("step-*")) and (folder / "partial").exists()):
+            assert time.monotonic() < deadline
+            assert ranks[0].poll() is None
+            time.sleep(0.002)
+        ranks[1].kill()
+        assert ranks[0].wait(90) != 0
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+    resumed = torchrun(*saving, "--resume")
+    assert "FP8: resumed after step" in resumed.stdout
+    assert validation_losses(resumed) == validation_losses(
+        torchrun(*arguments, f"--output={tmp_path}")
+    )
+    assert [path.name for path in folder.iterdir()] == ["step-000000024"]
