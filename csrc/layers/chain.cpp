@@ -55,8 +55,6 @@ struct Tape : torch::CustomClassHolder {
   }
 };
 
-bool wants_grad(const Tensor& tensor) { return tensor.defined() && tensor.requires_grad(); }
-
 // In the order in which backward() returns their gradients.
 variable_list differentiable_inputs(const Tensor& input, const Chain& chain) {
   variable_list all = {input};
@@ -71,17 +69,21 @@ variable_list differentiable_inputs(const Tensor& input, const Chain& chain) {
   return all;
 }
 
-void find_needs(Tape& tape) {
+// `wanted(i)` says whether differentiable_inputs()[i] needs its gradient.
+template <class Wanted>
+void find_needs(Tape& tape, Wanted wanted) {
   const Chain& chain = tape.chain;
-  bool upstream = wants_grad(tape.input);
-  if (chain.norm) {
-    upstream = upstream || wants_grad(chain.norm->gain) || wants_grad(chain.norm->shift);
-    tape.norm_needs_grad = upstream;
-  }
+  size_t next = 0;
+  const auto any_of_next = [&](size_t count) {
+    bool found = false;
+    for (; count > 0; --count) found = wanted(next++) || found;
+    return found;
+  };
+  bool upstream = any_of_next(!chain.norm ? 1 : chain.norm->shift.defined() ? 3 : 2);
+  tape.norm_needs_grad = upstream && chain.norm;
   for (size_t i = 0; i < chain.products.size(); ++i) {
-    const std::vector<Tensor>& parts = chain.products[i].weights.parts;
-    tape.needs[i] = {upstream, std::any_of(parts.begin(), parts.end(), wants_grad),
-                     wants_grad(chain.products[i].bias)};
+    tape.needs[i] = {upstream, any_of_next(chain.products[i].weights.parts.size()),
+                     any_of_next(tape.has_bias[i] ? 1 : 0)};
     upstream = upstream || tape.needs[i].weight || tape.needs[i].bias;
   }
 }
@@ -117,7 +119,6 @@ void trim(Tape& tape) {
   if (!tape.norm_needs_grad && !read_again(0)) tape.input = tape.stats = Tensor();
   if (!tape.needs[1].input && !read_again(1)) tape.hidden = Tensor();
   for (size_t i = 0; i < products.size(); ++i) {
-    tape.has_bias[i] = products[i].bias.defined();
     tape.bias_dtypes[i] = tape.has_bias[i] ? products[i].bias.scalar_type() : at::kFloat;
     products[i].bias = Tensor();
   }
@@ -201,6 +202,8 @@ struct Fp8Layer : torch::autograd::Function<Fp8Layer> {
     variable_list saved = context->get_saved_variables();
     auto next = saved.begin();
     for (Tensor* tensor : tape.saved_tensors()) *tensor = std::move(*next++);
+    // torch.autograd.grad may ask for fewer gradients than the forward pass prepared for.
+    find_needs(tape, [&](size_t i) { return context->needs_input_grad(i); });
     variable_list result = run_backward(tape, grad_outputs);
     result.emplace_back();  // for the tape
     return result;
@@ -213,8 +216,11 @@ std::vector<Tensor> run_chain(const Tensor& input, const Chain& chain) {
   Tape tape;
   tape.chain = chain;
   tape.input = input;
-  if (at::GradMode::is_enabled()) find_needs(tape);
+  for (size_t i = 0; i < chain.products.size(); ++i)
+    tape.has_bias[i] = chain.products[i].bias.defined();
   const variable_list inputs = differentiable_inputs(input, chain);
+  if (at::GradMode::is_enabled())
+    find_needs(tape, [&](size_t i) { return inputs[i].requires_grad(); });
   return Fp8Layer::apply(at::TensorList(inputs), &tape);
 }
 

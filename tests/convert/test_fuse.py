@@ -93,3 +93,14 @@ def test_other_architectures_get_the_plain_swap_and_summary_says_why():
     model = te.convert(models.tiny("gemma"), fuse=True)
     assert calls(model) == (0, 0, 14)
     assert "Not fused: there is no stock Llama" in te.summary(model)
+
+
+def test_hugging_faces_output_capturing_works_and_leaves_fusion_on():
+    stock, model = (models.tiny(attn_implementation="eager") for _ in range(2))
+    te.convert(model, fuse=True)
+    ours, expected = (
+        m(models.tokens(), output_attentions=True, output_hidden_states=True)
+        for m in (model, stock)
+    )
+    assert relative_error(torch.stack(ours.attentions), torch.stack(expected.attentions)) < 0.01
+    assert calls(model) == (2, 2, 2)

@@ -52,7 +52,10 @@ def _train(rank, name, options, recipe, dtype, optimizer_options):
         state = model.state_dict()
         assert all(type(value.to_local()) is torch.Tensor for value in state.values())
         model.load_state_dict({key: value * 1.5 for key, value in state.items()})
-        results.append(losses + models.train(model, optimizer, range(4, 6)))
+        losses += models.train(model, optimizer, range(4, 6))
+        for value in model.state_dict().values():
+            value.mul_(2)
+        results.append(losses + models.train(model, optimizer, range(6, 7)))
     return results
 
 

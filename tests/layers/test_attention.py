@@ -305,3 +305,40 @@ def test_lengths_that_do_not_fit_are_named(lengths, longest):
         layer(
             *torch.randn(3, 5, HEADS, WIDTH), cu_seqlens_q=cumulative(lengths), max_seqlen_q=longest
         )
+
+
+def test_the_queries_lengths_do_not_cut_cross_attentions_keys():
+    layer = te.DotProductAttention(
+        HEADS, WIDTH, attention_type="cross", attn_mask_type="padding", qkv_format="bshd"
+    )
+    q, k, v = torch.randn(3, 1, 9, HEADS, WIDTH)
+    torch.testing.assert_close(
+        layer(q, k, v, cu_seqlens_q=cumulative([3]))[:, :3], reference.attend(q[:, :3], k, v)
+    )
+
+
+def test_a_padding_mask_hides_nan_under_the_arbitrary_type_too():
+    layer = te.DotProductAttention(HEADS, WIDTH, attn_mask_type="arbitrary", qkv_format="bshd")
+    q, k, v = torch.randn(3, 1, 5, HEADS, WIDTH)
+    k[:, 3:] = v[:, 3:] = torch.nan
+    torch.testing.assert_close(
+        layer(q, k, v, padding([3], 5, False)[:, None, None]),
+        reference.attend(q, k[:, :3], v[:, :3]),
+    )
+
+
+@pytest.mark.parametrize("mask_type", ["padding", "padding_causal"])
+def test_one_long_packed_sequence_does_not_pad_the_short_ones(backend, mask_type):
+    lengths = [8] * 20 + [300, 0, 40] + [5] * 20
+    layer, (q, k, v) = (
+        te.DotProductAttention(2, WIDTH, qkv_format="thd", attn_mask_type=mask_type),
+        torch.randn(3, 600, 2, WIDTH),
+    )
+    with Largest() as largest:
+        output = layer(q, k, v, cu_seqlens_q=cumulative(lengths))
+    assert largest.elements < 2 * q.numel()
+    for ours, *parts in zip(*(t.split(lengths) for t in (output, q, k, v)), strict=True):
+        expected = torch.nn.functional.scaled_dot_product_attention(
+            *(t.transpose(0, 1) for t in parts), is_causal="causal" in mask_type
+        )
+        torch.testing.assert_close(ours, expected.transpose(0, 1).flatten(1))

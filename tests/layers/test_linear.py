@@ -309,7 +309,7 @@ def test_fused_accumulation_overwrites_main_grad_on_the_first_microbatch(backend
 def test_cached_weights_give_the_same_bits_and_never_go_stale(backend, recipe):
     layer = te.Linear(20, 24, recipe=recipe)
     twin = copy.deepcopy(layer)
-    optimizer = torch.optim.SGD([*layer.parameters(), *twin.parameters()], lr=0.1)
+    optimizer = torch.optim.SGD([*layer.parameters(), *twin.parameters()], lr=0.1, fused=True)
     # The last step forgets to say that it is the first.
     for flags in ([True] + [False] * 4, [True] + [False] * 4, [False]):
         for first in flags:
@@ -317,3 +317,10 @@ def test_cached_weights_give_the_same_bits_and_never_go_stale(backend, recipe):
             cached = run(layer, input, grad, is_first_microbatch=first)
             assert all(map(torch.equal, cached, run(twin, input, grad)))
         optimizer.step()
+
+
+def test_a_gradient_that_nobody_asked_for_is_not_computed():
+    layer = te.Linear(16, 16, fuse_wgrad_accumulation=True, recipe=CURRENT)
+    layer.weight.main_grad, input = torch.zeros(16, 16), torch.randn(4, 16, requires_grad=True)
+    assert torch.autograd.grad(layer(input).sum(), input)[0].any()
+    assert not layer.weight.main_grad.any()

@@ -252,3 +252,22 @@ def test_a_transformer_engine_program_runs_with_its_import_changed(backend):
         )
     assert layer.fp8_meta["scaling_fwd"].amax_history.shape == (32, 3)
     assert layer.fp8_meta["scaling_bwd"].scale.shape == (2,)
+
+
+def test_another_models_context_leaves_a_loaded_history_whole():
+    recipe = te.DelayedScaling(amax_history_len=8)
+    source, other, stateless = (
+        te.Linear(4, 4, recipe=recipe),
+        te.Linear(4, 4),
+        te.convert(nn.Linear(4, 4)),
+    )
+    for size in range(1, 7):
+        train_step(source, torch.full((1, 4), float(size)))
+    loaded = te.Linear(4, 4)
+    for load in (True, False):
+        with te.fp8_autocast(fp8_recipe=te.DelayedScaling(amax_history_len=2)):
+            other(torch.ones(1, 4))
+        if load:
+            loaded.load_state_dict(source.state_dict())
+    assert torch.equal(columns(loaded, "amax_history"), columns(source, "amax_history"))
+    assert te.ScalingState(stateless).state_dict() == {}

@@ -1,6 +1,7 @@
 import contextlib
 import copy
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import models
 import pytest
@@ -129,3 +130,31 @@ def test_our_checkpoint_restores_the_context_for_a_compiled_block(recipe):
         )
     loss.backward()
     assert torch.equal(layer.weight.grad, twin.weight.grad)
+
+
+@pytest.mark.parametrize("way", ["reentrant", "non-reentrant", "nested reentrant"])
+def test_backward_may_run_on_a_thread_of_its_own_as_on_a_gpu(way):
+    layer, input = te.Linear(16, 16), torch.randn(4, 16, requires_grad=True)
+
+    def steps(backward_thread):
+        expected = []
+        for step in range(150):
+            layer.zero_grad()
+            with te.fp8_autocast(step % 2 == 0, fp8_recipe=CURRENT):
+                loss = (layer(input) if step < 2 else WAYS[way](layer, input)).sum()
+            backward_thread.submit(loss.backward).result()
+            expected.append(layer.weight.grad)
+            assert torch.equal(layer.weight.grad, expected[step % 2])
+
+    # Both threads are new, so that their sequence numbers overlap.
+    with ThreadPoolExecutor(1) as forward_thread, ThreadPoolExecutor(1) as backward_thread:
+        forward_thread.submit(steps, backward_thread).result()
+
+
+def test_stock_checkpointing_of_a_compiled_block_outside_its_context_warns():
+    torch.compiler.reset()
+    layer = torch.compile(te.Linear(16, 16), backend="aot_eager")
+    with te.fp8_autocast(fp8_recipe=CURRENT):
+        loss = checkpoint(layer, torch.randn(4, 16, requires_grad=True), use_reentrant=True).sum()
+    with pytest.warns(RuntimeWarning, match="outside its fp8_autocast"):
+        loss.backward()

@@ -9,6 +9,7 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from transformer_fp8._attention.cache import InferenceParams
+from transformer_fp8._attention.packing import in_buckets
 from transformer_fp8._attention.tokens import (
     FORMATS,
     Mask,
@@ -143,28 +144,35 @@ class DotProductAttention(TeModule):
         )
         dropout = self.attention_dropout if self.training else 0.0
 
+        def on_grid(query: Tensor, key: Tensor, value: Tensor, *keeps: Tensor | None) -> Any:
+            masks = (*keeps, tokens.same_tail, tokens.mask)
+            return ops.attention.default(
+                query, key, value, *masks, *reach, *bias, self.softmax_scale, dropout
+            ).flatten(2)
+
         def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            key, value, key_keep = (
-                tokens.keys.to_grid(key),
-                tokens.keys.to_grid(value),
-                tokens.keys.grid_keep,
+            queries, keys = tokens.queries, tokens.keys
+            alike = (
+                tokens.step is None
+                and core_attention_bias is None
+                and (alibi_slopes is None or alibi_slopes.dim() == 1)
             )
+            if (
+                alike
+                and queries.segments
+                and keys.segments
+                and any(queries.segments.lengths or ())
+                and keys.segments.lengths
+            ):
+                return in_buckets(on_grid, queries.segments, keys.segments, query, key, value)
+            key, value, key_keep = keys.to_grid(key), keys.to_grid(value), keys.grid_keep
             if inference_params is not None and tokens.step is not None:
                 layer = id(self) if self.layer_number is None else self.layer_number
                 key, value = inference_params._append(layer, tokens.step, key, value)
                 key_keep = tokens.cached_keep
-            masks = (tokens.queries.grid_keep, key_keep, tokens.same_tail, tokens.mask)
-            heads = ops.attention.default(
-                tokens.queries.to_grid(query),
-                key,
-                value,
-                *masks,
-                *reach,
-                *bias,
-                self.softmax_scale,
-                dropout,
-            )
-            return tokens.queries.from_grid(heads.flatten(2)).contiguous()
+            return queries.from_grid(
+                on_grid(queries.to_grid(query), key, value, queries.grid_keep, key_keep)
+            ).contiguous()
 
         if not (checkpoint_core_attention or recompute_core_attention):
             return attend(query_layer, key_layer, value_layer)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,9 @@ import torch
 from torch import Tensor
 
 from transformer_fp8._layers.options import check_choice
+
+# Sequences up to this long share a bucket: another kernel call would cost more than their padding.
+_SHORTEST_BUCKET = 31
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,9 +58,10 @@ def pack(padded: Tensor, padding_mask: Tensor, qkv_format: str = "bshd") -> tupl
     real = ~padding_mask.reshape(places.shape).to(padded.device)
     lengths = real.sum(1)
     cu_seqlens = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]).int()
+    on_host = vars(cu_seqlens)["_lengths"] = lengths.tolist()
     packing = Packing(
         cu_seqlens,
-        max(lengths.tolist(), default=0),
+        max(on_host, default=0),
         places[real],
         (padded.shape[0], padded.shape[1]),
     )
@@ -97,6 +102,10 @@ class Segments:
         if bounds.shape != cu_seqlens.shape:
             raise ValueError(f"padded cu_seqlens has {len(bounds)} entries, not {len(cu_seqlens)}")
         starts, lengths = bounds[:-1], cu_seqlens.diff()
+        self.lengths: list[int] | None = None
+        if not torch.compiler.is_compiling():
+            free = cu_seqlens.is_cpu or longest is None
+            self.lengths = lengths.tolist() if free else vars(cu_seqlens).get("_lengths")
         longest = int(lengths.max()) if longest is None else longest
         fits = (lengths >= 0) & (lengths <= longest) & (lengths <= bounds.diff())
         valid = (fits & (starts >= 0) & (starts + lengths <= total)).all()
@@ -118,12 +127,62 @@ class Segments:
         self.keep = (offset >= 0) & (offset < lengths[self.sample])
         self.position = torch.where(self.keep, offset, 0)
 
-    def to_grid(self, tokens: Tensor) -> Tensor:
+    def to_grid(
+        self, tokens: Tensor, samples: Tensor | None = None, width: int | None = None
+    ) -> Tensor:
         """Places outside `grid_keep` hold arbitrary tokens."""
+        places = self._grid_token if samples is None else self._grid_token[samples, :width]
         if len(tokens) == 0:
-            return tokens.new_zeros(*self.grid_keep.shape, *tokens.shape[1:]) + tokens.sum()
-        return tokens.index_select(0, self._grid_token.flatten()).unflatten(0, self.grid_keep.shape)
+            return tokens.new_zeros(*places.shape, *tokens.shape[1:]) + tokens.sum()
+        return tokens.index_select(0, places.flatten()).unflatten(0, places.shape)
 
     def from_grid(self, grid: Tensor) -> Tensor:
         tokens = grid.flatten(0, 1).index_select(0, self.sample * grid.shape[1] + self.position)
         return torch.where(self.keep[:, None], tokens, 0)
+
+
+def in_buckets(
+    attend: Callable[..., Tensor],
+    queries: Segments,
+    keys: Segments,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+) -> Tensor:
+    """Runs sequences of like length together, so that one long one does not pad all the others.
+
+    `attend(query, key, value, query_keep, key_keep)` works on a grid. Lengths must be on the host.
+    """
+    assert queries.lengths is not None
+    assert keys.lengths is not None
+    buckets: dict[int, list[int]] = {}
+    for sample, pair in enumerate(zip(queries.lengths, keys.lengths, strict=True)):
+        buckets.setdefault(max(_SHORTEST_BUCKET, max(pair) - 1).bit_length(), []).append(sample)
+
+    # Through pinned memory, or the copy would wait for the stream.
+    order = [sample for bucket in buckets.values() for sample in bucket]
+    samples = torch.tensor(order, device="cpu", pin_memory=query.is_cuda).to(
+        query.device, non_blocking=True
+    )
+    outputs, starts, done = [], [], 0
+    for bucket, chosen in zip(
+        buckets.values(), samples.split([*map(len, buckets.values())]), strict=True
+    ):
+        rows, cols = (
+            max(lengths[i] for i in bucket) for lengths in (queries.lengths, keys.lengths)
+        )
+        grids = (
+            queries.to_grid(query, chosen, rows),
+            keys.to_grid(key, chosen, cols),
+            keys.to_grid(value, chosen, cols),
+        )
+        outputs.append(
+            attend(*grids, queries.grid_keep[chosen, :rows], keys.grid_keep[chosen, :cols]).flatten(
+                0, 1
+            )
+        )
+        starts.append(done + rows * torch.arange(len(bucket), device=query.device))
+        done += rows * len(bucket)
+    start_of = torch.empty_like(samples).index_copy(0, samples, torch.cat(starts))
+    places = torch.where(queries.keep, start_of[queries.sample] + queries.position, 0)
+    return torch.where(queries.keep[:, None], torch.cat(outputs).index_select(0, places), 0)

@@ -35,7 +35,7 @@ class Lengths(NamedTuple):
 
 
 def take_lengths(arguments: dict[str, Any]) -> tuple[Lengths, Lengths]:
-    """Removes the six length keywords from `arguments`. Keys default to the queries' lengths."""
+    """Removes the six length keywords from `arguments`."""
     patterns = ("cu_seqlens_{}", "cu_seqlens_{}_padded", "max_seqlen_{}")
     queries, keys = (
         Lengths(*[arguments.pop(p.format(side), None) for p in patterns]) for side in ("q", "kv")
@@ -43,7 +43,7 @@ def take_lengths(arguments: dict[str, Any]) -> tuple[Lengths, Lengths]:
     # Hints for Transformer Engine's kernels. Gaps are always honoured here, and always zeroed.
     arguments.pop("fast_zero_fill", None)
     arguments.pop("pad_between_seqs", None)
-    return queries, queries if keys.cumulative is None else keys
+    return queries, keys
 
 
 class Side(NamedTuple):
@@ -94,12 +94,15 @@ def find_tokens(
 ) -> Tokens:
     """Only the leading axes of `query` and `key` are read, so hidden states will do."""
     check_choice("qkv_format", format, FORMATS)
+    same_tokens = not cross and query.shape[: len(format) - 2] == key.shape[: len(format) - 2]
+    if same_tokens and lengths[1].cumulative is None:
+        lengths = (lengths[0], lengths[0])
     if format == "thd":
         if mask is not None:
             raise ValueError(
                 "thd input has no padding and takes no attention_mask: pass cu_seqlens_q"
             )
-        return _packed(query, key, lengths, cache, cross)
+        return _packed(query, key, lengths, cache)
 
     shapes = [t.shape[:2] if format == "bshd" else (t.shape[1], t.shape[0]) for t in (query, key)]
     arbitrary, query_mask, key_mask = _sort_mask(mask, mask_type)
@@ -108,7 +111,7 @@ def find_tokens(
         keep, cached_keep = _cached(step, shapes[0][1], key_mask, query.device)
         return Tokens(Side(format, keep), Side(format, keep), arbitrary, False, step, cached_keep)
 
-    if not cross and query_mask is None and shapes[0] == shapes[1]:
+    if same_tokens and query_mask is None and mask_type != "arbitrary":
         query_mask = key_mask
     keeps = [_keep(*side) for side in zip((query_mask, key_mask), lengths, shapes, strict=True)]
     if "padding" in mask_type and keeps[0] is None and keeps[1] is None:
@@ -131,7 +134,7 @@ def _sort_mask(mask: Mask, mask_type: str) -> tuple[Tensor | None, Tensor | None
     if mask_type == "arbitrary":
         if not isinstance(mask, Tensor):
             raise ValueError(f"the mask type 'arbitrary' needs one attention_mask, not {mask!r}")
-        return mask, None, None
+        return (None, None, mask) if _is_padding(mask) else (mask, None, None)
     pair = mask if isinstance(mask, tuple | list) else (None, mask)
     if len(pair) == 2 and all(item is None or _is_padding(item) for item in pair):
         return None, pair[0], pair[1]
@@ -193,7 +196,7 @@ def _cached(
     keep, cached_keep = _first(step.new, length, device), _first(step.totals, total, device)
     if mask is None:
         return keep, cached_keep
-    real = _real(mask, (len(step.new), total))
+    real = _real(mask[..., :total], (len(step.new), total))
     fresh = real.gather(1, positions(step, length, device))
     return (fresh if keep is None else fresh & keep), (
         real if cached_keep is None else real & cached_keep
@@ -207,30 +210,24 @@ def positions(step: Step, length: int, device: torch.device) -> Tensor:
 
 
 def _packed(
-    query: Tensor,
-    key: Tensor,
-    lengths: tuple[Lengths, Lengths],
-    cache: InferenceParams | None,
-    cross: bool,
+    query: Tensor, key: Tensor, lengths: tuple[Lengths, Lengths], cache: InferenceParams | None
 ) -> Tokens:
     step = None if cache is None else cache._current()
     if step is not None:
         bounds = torch.tensor([0, *step.new], device=query.device).cumsum(0)
         lengths = (Lengths(bounds, lengths[0].padded, max(step.new)),) * 2
 
-    def side(given: Lengths, tensor: Tensor) -> Side:
+    def side(given: Lengths, tensor: Tensor, name: str) -> Side:
         if given.cumulative is None:
-            raise ValueError("thd input needs cu_seqlens_q")
+            raise ValueError(f"thd input needs cu_seqlens_{name}")
         segments = Segments(given.cumulative, given.padded, given.longest, len(tensor))
         return Side("thd", segments.grid_keep, segments)
 
-    queries = side(lengths[0], query)
+    queries = side(lengths[0], query, "q")
     alike = (
         lengths[0].cumulative is lengths[1].cumulative and lengths[0].padded is lengths[1].padded
     )
-    if cross and lengths[0] is lengths[1] and len(query) != len(key):
-        raise ValueError(f"{len(key)} keys for {len(query)} queries need cu_seqlens_kv")
-    keys = queries if alike and len(query) == len(key) else side(lengths[1], key)
+    keys = queries if alike and len(query) == len(key) else side(lengths[1], key, "kv")
     if step is None:
         return Tokens(queries, keys, same_tail=keys is queries)
     return Tokens(

@@ -217,9 +217,6 @@ class TransformerLayer(TeModule):
         hidden = self._add(attended, hidden, side)
 
         if encoder_output is not None:
-            # Without lengths of its own, a padded encoder output has none.
-            if lengths[1] is lengths[0] and side.segments is None:
-                lengths = (lengths[0], take_lengths({})[0])
             cross = self.inter_attention._find_tokens(
                 hidden, encoder_output, enc_dec_attn_mask, enc_dec_attn_mask_type, None, lengths
             )

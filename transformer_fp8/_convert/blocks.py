@@ -54,8 +54,15 @@ def _unchanged(hidden: Tensor) -> Tensor:
 
 
 def _watched(module: nn.Module) -> bool:
+    # `output_hidden_states=True` leaves a hook on attention for good. It only reads the output,
+    # and the fused path calls it.
+    forward_hooks = [
+        hook
+        for hook in module._forward_hooks.values()
+        if getattr(hook, "__name__", "") != "output_capturing_hook" or not hasattr(module, "q_proj")
+    ]
     hooks = (
-        module._forward_hooks,
+        forward_hooks,
         module._forward_pre_hooks,
         module._backward_hooks,
         module._backward_pre_hooks,
@@ -168,9 +175,12 @@ class FusedBlock:
             "k_proj": lambda _: key,
             "v_proj": lambda _: value,
         }
-        return type(attention).forward(
+        output = type(attention).forward(
             _StandIn(attention, projections), hidden_states, *args, **kwargs
         )
+        for hook in attention._forward_hooks.values():
+            hook(attention, args, output)
+        return output
 
     def _feed_forward(self, hidden_states: Tensor) -> Any:
         mlp, norm = self.mlp, self.post_attention_layernorm

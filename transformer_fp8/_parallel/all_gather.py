@@ -90,7 +90,7 @@ class ShardedWeight(Tensor):
         group = mesh.get_group()
         _gathered[module] = (weakref.ref(self), group.group_name)
         if self.whole.value is None:
-            _reduce([self], group)
+            _reduce_by_group()
         assert self.whole.value is not None
 
         # Rounding keeps order, so the rounded amax is the amax of the rounded weight.
@@ -165,11 +165,14 @@ def _reduce(shards: list[ShardedWeight], group: Any) -> None:
         shard.whole.value = amax
 
 
+def _after_optimizer_step(*_: object) -> None:
+    if _gathered and not in_backward():
+        _reduce_by_group()
+
+
 @torch.compiler.disable
-def reduce_changed_weights(*_: object) -> None:
-    """One all-reduce for each group. A weight that this misses reduces its own when gathered."""
-    if not _gathered or in_backward():
-        return
+def _reduce_by_group() -> None:
+    """One all-reduce for each group, over the known weights that have changed."""
     changed: dict[str, list[ShardedWeight]] = {}
     for reference, name in list(_gathered.values()):
         if (shard := reference()) is not None and shard.whole.value is None:
@@ -198,9 +201,11 @@ def unwrap(parameter: Tensor) -> None:
 
 
 def plain(tensor: Any) -> Any:
-    """For checkpoints: the same memory, without our class."""
+    """For checkpoints: the same memory, without our class. Writes to it would go unseen, so the
+    amax is measured again."""
     local = getattr(tensor, "_local_tensor", None)
     if isinstance(local, ShardedWeight):
+        local.whole.value = None
         layout = {"shape": tensor.shape, "stride": tensor.stride()}
         return type(tensor).from_local(local.plain, tensor.device_mesh, tensor.placements, **layout)
     if isinstance(tensor if local is None else local, GatheredWeight):
@@ -210,4 +215,4 @@ def plain(tensor: Any) -> Any:
     return tensor.plain if isinstance(tensor, ShardedWeight) else tensor
 
 
-register_optimizer_step_post_hook(reduce_changed_weights)
+register_optimizer_step_post_hook(_after_optimizer_step)

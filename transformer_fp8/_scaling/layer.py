@@ -103,17 +103,35 @@ class Scaling:
         with torch.inference_mode(False):
             old = history.blank_rows(count, 1, device) if self.rows is None else self.rows
             self.rows, self.place = pool.take(count)
-            self.load(old, in_pool=True)
+            self.rows.copy_(history.resized(old, recipe.amax_history_len))
             starts = range(0, count * self.rows.stride(0), self.rows.stride(0))
             self.records = [arena.window(self.rows, at, _plan.RECORD_SIZE) for at in starts]
         self.pool = pool
         update.layers_changed()
 
-    def load(self, rows: Tensor, *, in_pool: bool = False) -> None:
-        if self.rows is not None and (in_pool or self.pool is not None):
-            self.rows.copy_(history.resized(rows, self.rows.shape[1] - _plan.RECORD_SIZE).clone())
-        else:
+    def load(self, rows: Tensor) -> None:
+        # Adopted by some context and never run: the next one may want the whole history.
+        if (
+            self.rows is not None
+            and rows.shape != self.rows.shape
+            and not (self.recipe or self.log)
+        ):
+            self.bound_recipe, self.bound_group, self.pool, self.records = None, None, None, []
+            _unbound.add(self)
+            update.layers_changed()
+        if self.rows is None or self.pool is None:
             self.rows = rows.detach().clone()
+        else:
+            self.rows.copy_(history.resized(rows, self.rows.shape[1] - _plan.RECORD_SIZE).clone())
+
+    def adopt(self, recipe: Recipe | None, group: str | None) -> None:
+        """Binds ahead of a first call that may never come, unless that would cut a history
+        short."""
+        recipe = recipe or self.recipe or DEFAULT_RECIPE
+        if isinstance(recipe, DelayedScaling):
+            width = _plan.RECORD_SIZE + recipe.amax_history_len
+            if self.rows is None or self.rows.shape[1] <= width:
+                self.bind(recipe, group or self.group, None)
 
     def plan(self, input: Tensor, training: bool) -> Call | None:
         """How this call runs. None means that FP8 is off."""
@@ -181,10 +199,10 @@ def adopt_layers(recipe: Recipe | None, group: str | None, training: bool) -> bo
     """Gives state to layers that have not run yet: on another rank they may be about to."""
     if isinstance(recipe, DelayedScaling) and group is not None and training:
         update.activate(recipe, group)
-    for scaling in list(_unbound):
-        chosen = recipe or scaling.recipe or DEFAULT_RECIPE
-        if isinstance(chosen, DelayedScaling) and (training or torch.compiler.is_compiling()):
-            scaling.bind(chosen, group or scaling.group, None)
+    if training or torch.compiler.is_compiling():
+        for scaling in list(_unbound):
+            if scaling.recipe is None or torch.compiler.is_compiling():
+                scaling.adopt(recipe, group)
     return True
 
 
@@ -194,9 +212,7 @@ def _prepare_for_tracing() -> bool:
     setting = regions.current()
     for scaling in update.layers():
         if setting is not None and scaling.bound_recipe is None:
-            chosen = setting.recipe or scaling.recipe or DEFAULT_RECIPE
-            if isinstance(chosen, DelayedScaling):
-                scaling.bind(chosen, setting.group or scaling.group, None)
+            scaling.adopt(setting.recipe, setting.group)
         scaling.follow_owner()
         if scaling.bound_recipe is not None and torch.is_grad_enabled():
             update.activate(scaling.bound_recipe, scaling.bound_group)

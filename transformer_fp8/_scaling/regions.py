@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import torch
 
+from transformer_fp8._warnings import warn_once
 from transformer_fp8.recipe import Recipe
 
 _graph_task = torch._C._current_graph_task_id
@@ -45,7 +46,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_compiled_layer_exists = False
+_compiled_layer_exists = _compiled_in_region = False
 
 
 def in_backward() -> bool:
@@ -84,9 +85,16 @@ def restored(setting: Setting | None) -> Iterator[None]:
 
 
 def note_compiled_layer() -> None:
-    """Compiled code runs no Python, so from now on an unused region proves nothing."""
-    global _compiled_layer_exists
+    """Compiled code runs no Python: it can neither mark a region as used nor log its calls."""
+    global _compiled_layer_exists, _compiled_in_region
     _compiled_layer_exists = True
+    if _thread.region is not None:
+        _compiled_in_region = True
+    elif _compiled_in_region and _graph_task() != _NO_TASK:
+        warn_once(
+            "a compiled layer is being recomputed outside its fp8_autocast, perhaps in another "
+            "precision. Use transformer_fp8.checkpoint, or give the layer a recipe with convert."
+        )
 
 
 @dataclass
@@ -101,6 +109,9 @@ class CallLog:
 
     def __init__(self) -> None:
         self._runs: deque[_Run] = deque(maxlen=_LOGGED_RUNS)
+        # The backward pass whose reentrant checkpoint last repeated a call, and that call's
+        # setting.
+        self._repeat: tuple[int, Setting | None] | None = None
 
     def __bool__(self) -> bool:
         return bool(self._runs)
@@ -111,23 +122,37 @@ class CallLog:
         if region is not None:
             region.used = True
             setting = region.setting
-        if task != _NO_TASK and self._runs and (region is None or region.task != task):
-            node = torch._C._current_autograd_node()
-            if node is None:
-                return self._runs[-1].setting
-            number = node._sequence_nr()
-            if "Checkpoint" not in node.name():
-                # A node from inside the checkpointed region, made after the call.
-                earlier = (run for run in self._runs if run.first <= number)
-                return max(earlier, key=lambda run: run.first, default=self._runs[0]).setting
-            # A reentrant checkpoint's node is made before the call. The repeat is logged too, for
-            # checkpoints nested in this one.
-            later = (run for run in self._runs if run.last > number)
-            setting = min(later, key=lambda run: run.last, default=self._runs[-1]).setting
+        if task != _NO_TASK and self._runs:
+            return self._recall(task, region is not None and region.task == task, setting)
 
+        self._repeat = None
         number = _sequence_number()
         if self._runs and (run := self._runs[-1]).last <= number and run.setting == setting:
             run.last = number
         else:
             self._runs.append(_Run(number, number, setting))
         return setting
+
+    def _recall(self, task: int, explicit: bool, setting: Setting | None) -> Setting | None:
+        """Logs nothing: sequence numbers count for each thread, and backward may have its own."""
+        if self._repeat is not None and self._repeat[0] != task:
+            # A checkpoint nested in a reentrant one, whose backward is still running.
+            return setting if explicit else self._repeat[1]
+        node = torch._C._current_autograd_node()
+        if node is None:
+            return setting if explicit else self._runs[-1].setting
+        number = node._sequence_nr()
+        if "Checkpoint" not in node.name():
+            # A node from inside the checkpointed region, made after the call.
+            earlier = (run for run in self._runs if run.first <= number)
+            found = max(earlier, key=lambda run: run.first, default=self._runs[0])
+            return setting if explicit else found.setting
+        # A reentrant checkpoint's node is made before the call.
+        later = (run for run in self._runs if run.last > number)
+        found = min(later, key=lambda run: run.last, default=self._runs[-1])
+        self._repeat = (task, setting if explicit else found.setting)
+        torch.autograd.Variable._execution_engine.queue_callback(self._forget_repeat)
+        return self._repeat[1]
+
+    def _forget_repeat(self) -> None:
+        self._repeat = None

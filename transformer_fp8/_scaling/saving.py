@@ -88,9 +88,11 @@ class ScalingState:
         """Flat, fixed-shape CPU tensors, present before the first forward pass."""
         state: dict[str, Tensor] = {}
         for name, scaling in self._layers().items():
-            recipe = scaling.bound_recipe or self._recipe or scaling.recipe or DEFAULT_RECIPE
+            recipe = self._recipe or scaling.recipe or DEFAULT_RECIPE
             if scaling.rows is not None:
                 rows = scaling.rows.to("cpu", copy=True).contiguous()
+                if self._recipe is not None:
+                    rows = history.resized(rows, self._recipe.amax_history_len)
             elif isinstance(recipe, DelayedScaling):
                 count = scaling.products * OPERANDS
                 rows = history.blank_rows(count, recipe.amax_history_len, torch.device("cpu"))

@@ -115,6 +115,9 @@ def _after_optimizer_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
 def _update_for(optimizer: torch.optim.Optimizer) -> None:
     if regions.in_backward():
         return
+    # Fused optimizers change a weight without changing its version.
+    for scaling in layers():
+        scaling.weight_casts.clear()
     # A rank on which no FP8 layer has run must still join the ranks on which one has.
     if find_group(None) is not None:
         waiting = [
