@@ -14,6 +14,12 @@ constexpr int kWarpSize = 32;
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr unsigned kWholeWarp = 0xFFFFFFFFU;
 
+#ifdef __CUDA_ARCH__
+constexpr int kCompiledArch = __CUDA_ARCH__ / 10;
+#else
+constexpr int kCompiledArch = 0;
+#endif
+
 extern __shared__ uint4 shared_memory[];
 
 template <class Layout>

@@ -22,10 +22,13 @@ static_assert(kThreads * kThreadRows * kPacket == kTile * kTile);
 // Each block of the closing launch reads every partial amax, so there must be few.
 constexpr int kMaxBlocks = 1024;
 
-// Sets the register budget, and the grid that fills the card in one wave.
-__host__ __device__ constexpr int resident_blocks(Producer producer, size_t element_size) {
-  if (element_size == 2) return producer == Producer::Identity ? 3 : 2;
-  return producer == Producer::ActivationGrad ? 1 : 2;
+// Sets the register budget, and the grid that fills the card in one wave. These are the most that
+// need no spills: Blackwell's code takes a few more registers, and so does widening FP16.
+template <class T>
+__host__ __device__ constexpr int resident_blocks(Producer producer, int arch) {
+  if (sizeof(T) == 4) return producer == Producer::ActivationGrad ? 1 : 2;
+  if (producer == Producer::Identity) return arch < 100 ? 3 : 2;
+  return std::is_same_v<T, __half> && producer == Producer::Activation && arch >= 120 ? 1 : 2;
 }
 
 struct Pass {
@@ -206,7 +209,7 @@ __device__ __forceinline__ void finish_sums(const Cast& cast) {
 }
 
 template <class T, Producer producer>
-__global__ void __launch_bounds__(kThreads, resident_blocks(producer, sizeof(T)))
+__global__ void __launch_bounds__(kThreads, resident_blocks<T>(producer, kCompiledArch))
     cast_kernel(const __grid_constant__ Pass pass) {
   const Cast& cast = pass.cast;
   const bool measured = cast.rule.source == ScaleSource::Measured;
@@ -258,7 +261,7 @@ void launch_cast(const Cast& cast, const Device& device, cudaStream_t stream) {
   with_source(cast.source, [&]<class T, Producer producer>() {
     // Even an empty source needs one block, to write the record and zero the sums.
     const int64_t wave =
-        smaller(kMaxBlocks, device.multiprocessors * resident_blocks(producer, sizeof(T)));
+        smaller(kMaxBlocks, device.multiprocessors * resident_blocks<T>(producer, device.arch));
     const int64_t blocks = larger<int64_t>(1, smaller(tiles, wave));
     const bool alone = !cast.measure && cast.column_sums == nullptr;
     launch(cast_kernel<T, producer>, blocks, sizeof(Shared), stream, Pass{cast, false, alone});

@@ -72,7 +72,9 @@ def test_mlp_matches_stock(backend, dtype, name):
     layer = randomise(
         te.LayerNormMLP(70, 90, params_dtype=dtype, return_layernorm_output=True, **options)
     )
-    input = torch.randn(3, 13, 70).to(dtype)
+    # ReLU's slope jumps, so its error comes from the few values that round across zero. It takes
+    # many rows to average those.
+    input = torch.randn(3, 333 if name in ("relu", "reglu") else 13, 70).to(dtype)
     assert_matches_stock(layer, lambda p, x: reference.mlp(x, p, options), [input])
 
 

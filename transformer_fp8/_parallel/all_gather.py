@@ -90,7 +90,8 @@ class ShardedWeight(Tensor):
         group = mesh.get_group()
         _gathered[module] = (weakref.ref(self), group.group_name)
         if self.whole.value is None:
-            _reduce_by_group()
+            # Alone: after a load, the ranks need not know the same set of changed shards.
+            _reduce([self], group)
         assert self.whole.value is not None
 
         # Rounding keeps order, so the rounded amax is the amax of the rounded weight.
