@@ -33,7 +33,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 set(tensor_sources
-    csrc/ops/cast.cpp csrc/ops/norm.cpp csrc/ops/portable.cpp csrc/ops/probe.cpp
+    csrc/ops/cast.cpp csrc/ops/cast_blocks.cpp csrc/ops/inspect.cpp csrc/ops/norm.cpp
+    csrc/ops/portable.cpp csrc/ops/portable_blocks.cpp csrc/ops/probe.cpp
     csrc/ops/product.cpp csrc/ops/residual.cpp csrc/ops/rotation.cpp csrc/ops/source.cpp
     csrc/ops/update.cpp csrc/layers/attention.cpp csrc/layers/chain.cpp csrc/layers/linear.cpp
     csrc/layers/operators.cpp csrc/layers/pointwise.cpp csrc/distributed/amax.cpp)

@@ -13,16 +13,16 @@ target_include_directories(options INTERFACE "${TFP8_SOURCES}")
 target_compile_options(options INTERFACE -std=c++20
                        $<$<COMPILE_LANGUAGE:CXX>:-O2 -Wall -Wextra -Wno-psabi -ffp-contract=off>)
 
-set(TFP8_CUDA_KERNELS cast.cu norm.cu produce.cu residual.cu rotation.cu update.cu)
+set(TFP8_CUDA_KERNELS cast.cu cast_blocks.cu norm.cu produce.cu residual.cu rotation.cu update.cu)
 set(TFP8_CUDA_HOST_SOURCES backend.cpp product.cpp)
 list(TRANSFORM TFP8_CUDA_KERNELS PREPEND "${TFP8_SOURCES}/cuda/")
 list(TRANSFORM TFP8_CUDA_HOST_SOURCES PREPEND "${TFP8_SOURCES}/cuda/")
 
 # The CPU kernels for one instruction set. Further arguments are compiler options.
 function(add_cpu_kernels target isa)
-  set(sources cast.cpp kernels.cpp norm.cpp residual.cpp rotation.cpp)
+  set(sources cast.cpp cast_blocks.cpp kernels.cpp norm.cpp residual.cpp rotation.cpp)
   if(NOT isa STREQUAL "plain")
-    list(APPEND sources product.cpp)
+    list(APPEND sources few_rows.cpp product.cpp)
   endif()
   list(TRANSFORM sources PREPEND "${TFP8_SOURCES}/cpu/")
   add_library(${target} OBJECT ${sources})

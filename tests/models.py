@@ -11,6 +11,7 @@ import transformer_fp8 as te
 
 VOCABULARY = 64
 CURRENT, DELAYED = te.Float8CurrentScaling(), te.DelayedScaling(amax_history_len=4)
+FINE = [te.Float8RowwiseScaling(), te.Float8BlockScaling(), te.MXFP8BlockScaling()]
 _SIZES = {
     "hidden_size": 32,
     "intermediate_size": 64,

@@ -87,3 +87,24 @@ def laid_out(tensor, layout):
     if layout == "expanded" and tensor.numel():
         return tensor[:1].expand(tensor.shape)
     return tensor
+
+
+ROW, BLOCK, TILE, MICRO = range(1, 5)
+
+
+def block_scales(tensor, format, grain):
+    """For each element, the largest power of two that keeps its block inside the format."""
+    sizes = np.abs(array(tensor)).astype(np.float64)
+    sizes[~np.isfinite(sizes)] = 0
+    height, width = {ROW: (1, 2**30), BLOCK: (1, 128), TILE: (128, 128), MICRO: (1, 32)}[grain]
+    scales = np.ones(sizes.shape, np.float32)
+    for row in range(0, sizes.shape[0], height):
+        for col in range(0, sizes.shape[1], width):
+            block = np.s_[row : row + height, col : col + width]
+            if largest := sizes[block].max():
+                scales[block] = 2.0 ** min(126, np.floor(np.log2(FP8_MAX[format] / largest)))
+    return scales
+
+
+def through_blocks(tensor, format, grain):
+    return through_fp8(tensor, format, block_scales(tensor, format, grain))

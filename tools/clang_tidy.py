@@ -40,7 +40,7 @@ def variants(file: Path) -> list[list[str]]:
         ["-DTFP8_ISA=avx2", "-DTFP8_AVX2", "-mavx2", "-mfma", "-mf16c"],
         ["-DTFP8_ISA=avx512", "-DTFP8_AVX512", *AVX512],
     ]
-    return vector if file.stem == "product" else [*vector, ["-DTFP8_ISA=plain"]]
+    return vector if file.stem in ("product", "few_rows") else [*vector, ["-DTFP8_ISA=plain"]]
 
 
 def main() -> int:

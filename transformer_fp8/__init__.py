@@ -16,14 +16,25 @@ from transformer_fp8._layers.norm import LayerNorm, RMSNorm
 from transformer_fp8._quantize import quantize
 from transformer_fp8._scaling.saving import ScalingState
 from transformer_fp8._scaling.update import update_scales
-from transformer_fp8.recipe import DelayedScaling, Float8CurrentScaling, Format, MMParams, Recipe
+from transformer_fp8.recipe import (
+    DelayedScaling,
+    Float8BlockScaling,
+    Float8CurrentScaling,
+    Float8RowwiseScaling,
+    Format,
+    MMParams,
+    MXFP8BlockScaling,
+    Recipe,
+)
 
 __version__ = "0.1.0"
 
 __all__ = [
     "DelayedScaling",
     "DotProductAttention",
+    "Float8BlockScaling",
     "Float8CurrentScaling",
+    "Float8RowwiseScaling",
     "Format",
     "InferenceParams",
     "LayerNorm",
@@ -31,6 +42,7 @@ __all__ = [
     "LayerNormMLP",
     "Linear",
     "MMParams",
+    "MXFP8BlockScaling",
     "MultiheadAttention",
     "RMSNorm",
     "Recipe",

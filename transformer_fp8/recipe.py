@@ -11,7 +11,16 @@ import torch as _torch
 
 from transformer_fp8 import _plan
 
-__all__ = ["DelayedScaling", "Float8CurrentScaling", "Format", "MMParams", "Recipe"]
+__all__ = [
+    "DelayedScaling",
+    "Float8BlockScaling",
+    "Float8CurrentScaling",
+    "Float8RowwiseScaling",
+    "Format",
+    "MMParams",
+    "MXFP8BlockScaling",
+    "Recipe",
+]
 
 
 class _Limits(_typing.NamedTuple):
@@ -75,7 +84,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         if not hasattr(self, "fp8_format"):
-            raise TypeError("Recipe is a base class: use DelayedScaling or Float8CurrentScaling")
+            raise TypeError("Recipe is a base class: use one such as Float8CurrentScaling")
         usable = self.fp8_format in (Format.E4M3, Format.HYBRID)
         _require(usable, "fp8_format", self.fp8_format, "Format.E4M3 or Format.HYBRID")
         for name in ("fp8_dpa", "fp8_mha", "backward_override"):
@@ -94,11 +103,15 @@ class Recipe:
             precisions.append(_plan.HIGH if is_high else in_fp8)
         backward = _plan.E5M2 if self.fp8_format is Format.HYBRID else _plan.E4M3
         rules = self._rule(_plan.E4M3) * 2 + self._rule(backward)
-        object.__setattr__(self, "_fields", (*rules, *precisions))
+        object.__setattr__(self, "_fields", (*rules, *self._grains(), *precisions))
 
     def _rule(self, format: int) -> tuple[int, ...]:
         """How one operand is cast: its format, scale source, margin and rounding."""
-        raise NotImplementedError
+        return (format, _plan.MEASURED, 0, 1)
+
+    def _grains(self) -> tuple[int, ...]:
+        """What shares a scale in the input, the weight and the gradient."""
+        return (_plan.TENSOR,) * _plan.OPERANDS
 
     # Pickles hold only the public fields, so that the private ones may change.
     def __getstate__(self) -> dict[str, object]:
@@ -117,6 +130,12 @@ class Recipe:
 
     def float8_current_scaling(self) -> bool:
         return isinstance(self, Float8CurrentScaling)
+
+    def float8_block_scaling(self) -> bool:
+        return isinstance(self, Float8BlockScaling)
+
+    def mxfp8(self) -> bool:
+        return isinstance(self, MXFP8BlockScaling)
 
 
 @_dataclasses.dataclass(frozen=True, repr=False)
@@ -175,6 +194,66 @@ class Float8CurrentScaling(Recipe):
 
     def _rule(self, format: int) -> tuple[int, ...]:
         return (format, _plan.MEASURED, 0, int(self.use_power_2_scales))
+
+
+@_dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class Float8RowwiseScaling(Recipe):
+    """A power-of-two scale for each line along a product's contracted axis, such as each token."""
+
+    fp8_format: Format = Format.E4M3  # type: ignore[misc]
+
+    def _grains(self) -> tuple[int, ...]:
+        return (_plan.ROW,) * _plan.OPERANDS
+
+
+@_dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class Float8BlockScaling(Recipe):
+    """DeepSeek-V3's recipe, with power-of-two scales.
+
+    A `*_block_scaling_dim` of 1 means blocks of 1 x 128, and 2 means 128 x 128. At most one is 2.
+    """
+
+    fp8_format: Format = Format.E4M3  # type: ignore[misc]
+    fp8_gemm_fprop: MMParams = MMParams()
+    x_block_scaling_dim: int = 1
+    w_block_scaling_dim: int = 2
+    grad_block_scaling_dim: int = 1
+    use_f32_scales: bool = False
+
+    def __post_init__(self) -> None:
+        names = [f"{operand}_block_scaling_dim" for operand in ("x", "w", "grad")]
+        for name in names:
+            _require_range(name, getattr(self, name), 1, 2)
+        if len(square := [name for name in names if getattr(self, name) == 2]) > 1:
+            raise ValueError(f"at most one block scaling dim may be 2, not {' and '.join(square)}")
+        if self.use_f32_scales:
+            raise NotImplementedError(f"use_f32_scales={self.use_f32_scales!r} is not implemented")
+        super().__post_init__()
+        for name in ("fp8_gemm_fprop", "fp8_gemm_dgrad", "fp8_gemm_wgrad"):
+            params = getattr(self, name)
+            _require(params.use_split_accumulator, name, params, "split under block scales")
+
+    def _grains(self) -> tuple[int, ...]:
+        dims = self.x_block_scaling_dim, self.w_block_scaling_dim, self.grad_block_scaling_dim
+        return tuple(_plan.BLOCK if dim == 1 else _plan.TILE for dim in dims)
+
+
+@_dataclasses.dataclass(frozen=True, repr=False)
+class MXFP8BlockScaling(Recipe):
+    """The microscaling format: a power-of-two scale for every 32 values. `margin` must be 0."""
+
+    margin: int = 0
+    fp8_format: Format = Format.E4M3  # type: ignore[misc]
+
+    def __post_init__(self) -> None:
+        if self.margin != 0:
+            raise NotImplementedError(
+                f"margin={self.margin!r} is not implemented: these scales never clip"
+            )
+        super().__post_init__()
+
+    def _grains(self) -> tuple[int, ...]:
+        return (_plan.MICRO,) * _plan.OPERANDS
 
 
 def _check_recipe(recipe: object, name: str) -> None:

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <string>
 
+#include "core/grid.h"
 #include "core/scale.h"
 #include "core/source.h"
 
@@ -25,10 +26,35 @@ struct Cast {
   float* scratch;  // Backend::cast_scratch() floats
 };
 
+// A cast with fine-grained scales. They follow the contracted axis, so each layout has its own.
+struct BlockCast {
+  Source source;  // not empty
+  Format format;
+  Grain grain;
+  // Outputs, optional in pairs, and padded for the grain.
+  uint8_t* data;
+  void* scales;
+  uint8_t* transposed;
+  void* transposed_scales;
+  float* strip_sums;  // if given, [row tiles, padded columns]: the caller adds the strips
+  // For Grain::Row, zeros: one for each row of every tile, then likewise for the columns.
+  float* line_amax;
+
+  TFP8_INLINE ScaleGrid grid(bool flipped = false) const {
+    const int64_t rows = padded(source.rows, grain);
+    const int64_t cols = padded(source.cols, grain);
+    return {grain, flipped ? cols : rows, flipped ? rows : cols};
+  }
+  TFP8_INLINE float* amax_of_line(bool flipped, int64_t line) const {
+    return line_amax + (flipped ? round_up(source.rows, kBlockSide) : 0) + line;
+  }
+};
+
 struct Fp8Operand {
   const uint8_t* data;  // row-major, `k` wide, rows padded
   Format format;
-  const float* scale_inv;
+  Grain grain;
+  const void* scale_inv;
 };
 
 // out[n, m] = left[n, k] * right[m, k]^T + bias. `m` and `k` are multiples of 16; none is zero.
@@ -117,11 +143,14 @@ class Backend {
 
   virtual int64_t cast_scratch(int64_t rows, int64_t cols, bool column_sums) const = 0;
   virtual void cast(const Cast& cast) const = 0;
+  virtual void cast_blocks(const BlockCast& cast) const = 0;
   // Writes the source, unpadded, in its own dtype.
   virtual void produce(const Source& source, void* out) const = 0;
 
   virtual int64_t product_scratch() const = 0;
   virtual bool adds_bias(Dtype dtype) const = 0;
+  // Whether `n` must count the left operand's padding too.
+  virtual bool pads_rows(Grain grain) const = 0;
   virtual Declined product(const Product& product) const = 0;
 
   virtual void update_scales(const ScaleUpdate& update) const = 0;

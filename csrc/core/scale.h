@@ -47,12 +47,14 @@ TFP8_INLINE float lowest_useful_amax(Format format) {
   return format_max(format) / (format == Format::E4M3 ? 16.0F : 256.0F);
 }
 
-TFP8_INLINE float headroom(int margin) {
-  const uint32_t bits = static_cast<uint32_t>(127 + margin) << 23;
+TFP8_INLINE float from_exponent(uint32_t biased) {
+  const uint32_t bits = biased << 23;
   float value = 0;
   memcpy(&value, &bits, sizeof value);
   return value;
 }
+
+TFP8_INLINE float headroom(int margin) { return from_exponent(127 + margin); }
 
 TFP8_INLINE float clamp_scale(float scale) {
   // Copies, since device code cannot take a host constant by reference.

@@ -68,6 +68,19 @@ class CpuBackend final : public Backend {
     }
   }
 
+  void cast_blocks(const BlockCast& cast) const override {
+    const ScaleGrid grid = cast.grid();
+    const int64_t across = grid.tiles_across();
+    const int64_t elements = std::min<int64_t>(cast.source.rows, kBlockSide) * kBlockSide;
+    for (const bool measuring : {true, false}) {
+      if (measuring && cast.grain != Grain::Row) continue;
+      for_each(grid.tiles_down() * across, elements, [&](int64_t tile) {
+        kernels_.cast_block_tile(cast, measuring, tile / across * kBlockSide,
+                                 tile % across * kBlockSide);
+      });
+    }
+  }
+
   void produce(const Source& source, void* out) const override {
     for_each(source.rows, source.cols,
              [&](int64_t row) { kernels_.produce_row(source, row, out); });
@@ -75,10 +88,11 @@ class CpuBackend final : public Backend {
 
   int64_t product_scratch() const override { return 0; }
   bool adds_bias(Dtype /*dtype*/) const override { return true; }
+  bool pads_rows(Grain /*grain*/) const override { return false; }
 
   Declined product(const Product& product) const override {
     if (kernels_.product == nullptr) return {.declined = true, .warning = {}};
-    const ProductKernel& kernel = *kernels_.product;
+    const ProductKernel& kernel = kernels_.product(product);
     const int64_t threads = std::clamp<int64_t>(
         product.n * product.m * product.k / kMultipliesPerThread, 1, threads_.count());
 
@@ -99,7 +113,7 @@ class CpuBackend final : public Backend {
 
     threads_.for_ranges(
         down * across, ceil_div(down * across, threads), [&](int64_t begin, int64_t end) {
-          float* scratch = thread_scratch(kernel.scratch_floats);
+          float* scratch = thread_scratch(kernel.scratch_floats(product));
           for (int64_t task = begin; task < end; ++task) {
             const auto row_at = [&](int64_t i) {
               return std::min(product.n, i * row_steps / down * kernel.row_step);
@@ -168,14 +182,6 @@ class CpuBackend final : public Backend {
       raise(amax, kernels_.cast_tile(pass, tile / across * kTileRows, tile % across * kTileCols));
     });
     return amax;
-  }
-
-  static void raise(float& amax, float value) {
-    float seen = 0;
-    __atomic_load(&amax, &seen, __ATOMIC_RELAXED);
-    while (seen < value && !__atomic_compare_exchange(&amax, &seen, &value, true, __ATOMIC_RELAXED,
-                                                      __ATOMIC_RELAXED)) {
-    }
   }
 
   const Kernels& kernels_;

@@ -1,6 +1,6 @@
 // The cast: one read of a tile gives both layouts, its amax and its column sums.
 #include "cpu/kernels.h"
-#include "cpu/producer.h"
+#include "cpu/tile.h"
 
 namespace tfp8::cpu::TFP8_ISA {
 namespace {
@@ -29,35 +29,6 @@ Floats cast_row(const float* values, int64_t count, float scale, uint8_t* out, F
   return amax;
 }
 
-void add_row(const float* values, int64_t count, float* sums) {
-  for (int64_t i = 0; i < count; i += kLanes) {
-    store(sums + i, load<Floats>(sums + i) + load<Floats>(values + i));
-  }
-}
-
-// Goes through a small buffer so that each line of the output is written whole, once: with a
-// power-of-two stride the sixteen lines would evict each other.
-void write_transposed(const uint8_t* tile, int64_t rows, int64_t cols, uint8_t* out,
-                      int64_t out_stride) {
-  alignas(64) uint8_t lines[16][kTileRows];
-  for (int64_t col = 0; col < cols; col += 16) {
-    for (int64_t row = 0; row < rows; row += 16) {
-      transpose16(tile + row * kTileCols + col, kTileCols, &lines[0][row], kTileRows);
-    }
-    for (int64_t i = 0; i < 16; ++i) {
-      uint8_t* line = out + (col + i) * out_stride;
-      for (int64_t row = 0; row < rows; row += 16) store(line + row, load<Bytes16>(&lines[i][row]));
-    }
-  }
-}
-
-// The hardware prefetcher cannot guess the jump to the next row of a tile.
-void prefetch_row(const Source& source, int64_t row, int64_t col, int64_t count) {
-  if (row >= source.rows) return;
-  const char* start = static_cast<const char*>(source.row_data(row)) + col * size_of(source.dtype);
-  for (int64_t i = 0; i < count * size_of(source.dtype); i += 64) __builtin_prefetch(start + i);
-}
-
 }  // namespace
 
 float cast_tile(const CastPass& pass, int64_t row, int64_t col) {
@@ -80,10 +51,16 @@ float cast_tile(const CastPass& pass, int64_t row, int64_t col) {
   Stretch stretch;
   Floats amax{};
   for (int64_t i = 0; i < rows; ++i) {
+    uint8_t* data = pass.data == nullptr ? nullptr : pass.data + (row + i) * all_cols + col;
+    // When decoding, fifteen rows in sixteen are padding.
+    if (!source.has_row(row + i)) {
+      if (data != nullptr) memset(data, 0, cols);
+      if (pass.transposed != nullptr) memset(tile + i * kTileCols, 0, cols);
+      continue;
+    }
     prefetch_row(source, row + i + 2, col, real_cols);
     reader.read(row + i, stretch.values);
     if (sums != nullptr) add_row(stretch.values, cols, sums);
-    uint8_t* data = pass.data == nullptr ? nullptr : pass.data + (row + i) * all_cols + col;
     if (pass.transposed != nullptr) {
       amax = cast(stretch.values, cols, pass.scale, tile + i * kTileCols, amax);
       if (data != nullptr) memcpy(data, tile + i * kTileCols, cols);
@@ -94,7 +71,8 @@ float cast_tile(const CastPass& pass, int64_t row, int64_t col) {
     }
   }
   if (pass.transposed != nullptr) {
-    write_transposed(tile, rows, cols, pass.transposed + col * all_rows + row, all_rows);
+    write_transposed<kTileRows, kTileCols>(tile, rows, cols, pass.transposed + col * all_rows + row,
+                                           all_rows);
   }
   return max_lanes(amax);
 }

@@ -8,6 +8,7 @@ namespace tfp8::cpu::TFP8_ISA {
 const Kernels kKernels = {
     .name = TFP8_NAME(TFP8_ISA),
     .cast_tile = cast_tile,
+    .cast_block_tile = cast_block_tile,
     .finish_sums = finish_sums,
     .produce_row = produce_row,
     .norm_stats_row = norm_stats_row,
@@ -15,7 +16,7 @@ const Kernels kKernels = {
     .rotate_token = rotate_token,
     .add_residual_row = add_residual_row,
 #if defined(TFP8_AVX512) || defined(TFP8_AVX2)
-    .product = &kProduct,
+    .product = product_kernel,
 #else
     .product = nullptr,
 #endif

@@ -9,6 +9,14 @@ namespace tfp8::cpu {
 constexpr int64_t kTileRows = 64;
 constexpr int64_t kTileCols = 512;
 
+TFP8_INLINE void raise(float& amax, float value) {
+  float seen = 0;
+  __atomic_load(&amax, &seen, __ATOMIC_RELAXED);
+  while (seen < value && !__atomic_compare_exchange(&amax, &seen, &value, true, __ATOMIC_RELAXED,
+                                                    __ATOMIC_RELAXED)) {
+  }
+}
+
 // One pass over the source. Outputs are optional.
 struct CastPass {
   const Source* source;
@@ -26,32 +34,37 @@ struct Block {
 
 struct ProductKernel {
   // Row counts are best in multiples of `row_step`; column counts must be of `col_step`.
-  int64_t row_step, col_step, max_rows, max_cols, scratch_floats;
+  int64_t row_step, col_step, max_rows, max_cols;
+  int64_t (*scratch_floats)(const Product& product);
   void (*run)(const Product& product, const Block& block, float* scratch);
 };
 
 struct Kernels {
   const char* name;
   float (*cast_tile)(const CastPass& pass, int64_t row, int64_t col);  // returns the tile's amax
+  // `measuring` is the pass that finds the amax of whole rows and columns, for Grain::Row.
+  void (*cast_block_tile)(const BlockCast& cast, bool measuring, int64_t row, int64_t col);
   void (*finish_sums)(const Cast& cast, int64_t col);
   void (*produce_row)(const Source& source, int64_t row, void* out);
   void (*norm_stats_row)(const NormStats& norm, int64_t row);
   void (*norm_backward_strip)(const NormBackward& norm, int64_t strip);
   void (*rotate_token)(const Rotation& rotation, int64_t token);
   void (*add_residual_row)(const Residual& residual, int64_t row);
-  const ProductKernel* product;  // null where ATen's product is used
+  const ProductKernel& (*product)(const Product& product);  // null where ATen's product is used
 };
 
 #ifdef TFP8_ISA
 namespace TFP8_ISA {
 float cast_tile(const CastPass& pass, int64_t row, int64_t col);
+void cast_block_tile(const BlockCast& cast, bool measuring, int64_t row, int64_t col);
 void finish_sums(const Cast& cast, int64_t col);
 void produce_row(const Source& source, int64_t row, void* out);
 void norm_stats_row(const NormStats& norm, int64_t row);
 void norm_backward_strip(const NormBackward& norm, int64_t strip);
 void rotate_token(const Rotation& rotation, int64_t token);
 void add_residual_row(const Residual& residual, int64_t row);
-extern const ProductKernel kProduct;
+const ProductKernel& product_kernel(const Product& product);
+extern const ProductKernel kFewRows;
 extern const Kernels kKernels;
 }  // namespace TFP8_ISA
 #endif

@@ -2,7 +2,8 @@
 //
 // A block of the left operand sits in L2 and one panel of the right in L1. Every output sums over k
 // in order, so no result depends on the blocking or on the number of threads.
-#include "cpu/convert.h"
+#include "cpu/product.h"
+
 #include "cpu/kernels.h"
 
 namespace tfp8::cpu::TFP8_ISA {
@@ -37,17 +38,22 @@ TFP8_INLINE Floats accumulate(Floats left, Floats right, Floats sum) {
 
 // Rows stay rows: the microkernel broadcasts from them.
 template <Format format>
-void pack_left(const uint8_t* from, int64_t stride, int64_t rows, int64_t depth, float* to) {
-  for (int64_t row = 0; row < rows; ++row, from += stride, to += kSteps) {
-    if (row + 4 < rows) {
-      for (int64_t k = 0; k < depth; k += 64) __builtin_prefetch(from + 4 * stride + k);
+void pack_left(const Rows& left, const Block& block, int64_t first, int64_t depth, float* to) {
+  const int64_t end = block.row + block.rows;
+  for (int64_t row = block.row; row < end; ++row, to += kSteps) {
+    const uint8_t* from = left.at(row, first);
+    if (row + 4 < end) {
+      for (int64_t k = 0; k < depth; k += 64) __builtin_prefetch(left.at(row + 4, first + k));
     }
-    for (int64_t k = 0; k < depth; k += kLanes) {
-      const Floats values = load_fp8<format>(from + k);
-      if constexpr (kPerLane == 2) {
-        store(to + k / 2, to_shorts(as<Ints>(values) >> 16));
-      } else {
-        store(to + k, values);
+    for (int64_t k = 0; k < depth;) {
+      const float scale_inv = left.scale_inv(row, first + k);
+      for (const int64_t stop = smaller(depth, k + left.span); k < stop; k += kLanes) {
+        const Floats values = load_fp8<format>(from + k) * scale_inv;
+        if constexpr (kPerLane == 2) {
+          store(to + k / 2, to_shorts(as<Ints>(values) >> 16));
+        } else {
+          store(to + k, values);
+        }
       }
     }
   }
@@ -55,18 +61,24 @@ void pack_left(const uint8_t* from, int64_t stride, int64_t rows, int64_t depth,
 
 // Transposed to [k][column] while still bytes, where it is cheapest.
 template <Format format>
-void pack_right(const uint8_t* from, int64_t stride, int64_t cols, int64_t depth, float* to) {
+void pack_right(const Rows& right, int64_t first_col, int64_t cols, int64_t first, int64_t depth,
+                float* to) {
   alignas(64) uint8_t bytes[16][kCols] = {};
+  alignas(64) float scale_inv[kCols] = {};
+  const auto decode = [&](int64_t i, int64_t col) {
+    return as<Words>(load_fp8<format>(&bytes[i][col]) * load<Floats>(scale_inv + col));
+  };
   for (int64_t k = 0; k < depth; k += 16) {
+    for (int64_t col = 0; (k & (right.span - 1)) == 0 && col < cols; ++col) {
+      scale_inv[col] = right.scale_inv(first_col + col, first + k);
+    }
     for (int64_t col = 0; col < cols; col += 16) {
-      transpose16(from + col * stride + k, stride, &bytes[0][col], kCols);
+      transpose16(right.at(first_col + col, first + k), right.grid.cols, &bytes[0][col], kCols);
     }
     for (int64_t i = 0; i < 16; i += kPerLane) {
       for (int64_t col = 0; col < kCols; col += kLanes, to += kLanes) {
-        auto lanes = as<Words>(load_fp8<format>(&bytes[i][col]));
-        if constexpr (kPerLane == 2) {
-          lanes = (lanes >> 16) | (as<Words>(load_fp8<format>(&bytes[i + 1][col])) & 0xFFFF0000U);
-        }
+        Words lanes = decode(i, col);
+        if constexpr (kPerLane == 2) lanes = (lanes >> 16) | (decode(i + 1, col) & 0xFFFF0000U);
         store(to, lanes);
       }
     }
@@ -111,19 +123,11 @@ TFP8_INLINE void multiply_rows(int64_t rows, const float* left, const float* rig
 template <Dtype dtype>
 void write_block(const Product& product, const Block& block, const float* sums,
                  int64_t panel_rows) {
-  // Applied in turn: the product of two tiny inverse scales would underflow.
-  const float left_inv = *product.left.scale_inv;
-  const float right_inv = *product.right.scale_inv;
-  const auto* bias = static_cast<const char*>(product.bias);
+  const Epilogue<dtype> epilogue(product);
   for (int64_t row = 0; row < block.rows; ++row) {
-    char* out = static_cast<char*>(product.out) + (block.row + row) * product.m * size_of(dtype);
     for (int64_t col = 0; col < block.cols; col += kLanes) {
-      const int64_t offset = (block.col + col) * size_of(dtype);
       const float* sum = sums + (col / kCols * panel_rows + row) * kCols + col % kCols;
-      Floats value = load<Floats>(sum) * left_inv * right_inv;
-      if (bias != nullptr) value += load_as<dtype>(bias + offset);
-      if (product.accumulate) value += load_as<dtype>(out + offset);
-      store_as<dtype>(out + offset, value);
+      epilogue.write(block.row + row, block.col + col, load<Floats>(sum));
     }
   }
 }
@@ -138,13 +142,15 @@ void multiply_block(const Product& product, const Block& block, float* scratch) 
       product.left.format == Format::E4M3 ? pack_left<Format::E4M3> : pack_left<Format::E5M2>;
   const auto decode_right =
       product.right.format == Format::E4M3 ? pack_right<Format::E4M3> : pack_right<Format::E5M2>;
+  const Rows left_rows(product.left, product.n, product.k);
+  const Rows right_rows(product.right, product.m, product.k);
 
   for (int64_t k = 0; k < product.k; k += kDepth) {
     const int64_t depth = smaller(kDepth, product.k - k);
-    decode_left(product.left.data + block.row * product.k + k, product.k, block.rows, depth, left);
+    decode_left(left_rows, block, k, depth, left);
     for (int64_t col = 0; col < block.cols; col += kCols) {
-      const uint8_t* right = product.right.data + (block.col + col) * product.k + k;
-      decode_right(right, product.k, smaller(kCols, block.cols - col), depth, panel);
+      const uint8_t* right = right_rows.at(block.col + col, k);
+      decode_right(right_rows, block.col + col, smaller(kCols, block.cols - col), k, depth, panel);
 
       // The next panel arrives while this one is multiplied.
       for (int64_t next = kCols; next < smaller(2 * kCols, block.cols - col); ++next) {
@@ -161,15 +167,25 @@ void multiply_block(const Product& product, const Block& block, float* scratch) 
              [&]<Dtype dtype>() { write_block<dtype>(product, block, sums, panel_rows); });
 }
 
-}  // namespace
-
-const ProductKernel kProduct = {
+const ProductKernel kBlocked = {
     .row_step = kRows,
     .col_step = kCols,
     .max_rows = kMaxRows,
     .max_cols = kMaxCols,
-    .scratch_floats = kLeftFloats + kPanelFloats + (kMaxRows + 1) * kMaxCols + 2 * kTileFloats,
+    .scratch_floats =
+        [](const Product&) {
+          return kLeftFloats + kPanelFloats + (kMaxRows + 1) * kMaxCols + 2 * kTileFloats;
+        },
     .run = multiply_block,
 };
+
+}  // namespace
+
+const ProductKernel& product_kernel(const Product& product) {
+  // Short rows would not repay the sum across lanes.
+  const bool few_rows = product.n <= kFewRows.max_rows && product.k >= kBlockSide &&
+                        product.right.format == Format::E4M3 && product.right.grain != Grain::Micro;
+  return few_rows ? kFewRows : kBlocked;
+}
 
 }  // namespace tfp8::cpu::TFP8_ISA

@@ -114,16 +114,33 @@ TFP8_INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
 TFP8_INLINE Floats minimum(Floats a, Floats b) { return a < b ? a : b; }
 TFP8_INLINE Floats magnitude(Floats value) { return as<Floats>(as<Ints>(value) & 0x7FFFFFFF); }
 
+// The low (which = 0) or high half of a vector.
+template <class Half, int which, class V>
+TFP8_INLINE Half half_of(V value) {
+  static_assert(2 * sizeof(Half) == sizeof(V));
+  return load<Half>(reinterpret_cast<const char*>(&value) + which * sizeof(Half));
+}
+
+// Combines a vector's lanes, halving it while it is wider than four.
+template <class V, class Combine>
+TFP8_INLINE float fold_lanes(V value, Combine combine) {
+  using Four = float __attribute__((vector_size(16)));
+  using Eight = float __attribute__((vector_size(32)));
+  if constexpr (sizeof(V) == sizeof(Four)) {
+    return combine(combine(value[0], value[2]), combine(value[1], value[3]));
+  } else if constexpr (sizeof(V) == sizeof(Eight)) {
+    return fold_lanes(combine(half_of<Four, 0>(value), half_of<Four, 1>(value)), combine);
+  } else {
+    return fold_lanes(combine(half_of<Eight, 0>(value), half_of<Eight, 1>(value)), combine);
+  }
+}
+
 TFP8_INLINE float sum_lanes(Floats value) {
-  float sum = 0;
-  for (int lane = 0; lane < kLanes; ++lane) sum += value[lane];
-  return sum;
+  return fold_lanes(value, [](auto a, auto b) { return a + b; });
 }
 
 TFP8_INLINE float max_lanes(Floats value) {
-  float most = value[0];
-  for (int lane = 1; lane < kLanes; ++lane) most = larger(most, value[lane]);
-  return most;
+  return fold_lanes(value, [](auto a, auto b) { return a > b ? a : b; });
 }
 
 // The low (half = 0) or high bytes of `a` and `b`, alternating.

@@ -35,6 +35,10 @@ class CudaBackend final : public Backend {
 
   void cast(const Cast& cast) const override { launch_cast(cast, device_, runtime_.stream()); }
 
+  void cast_blocks(const BlockCast& cast) const override {
+    launch_block_cast(cast, runtime_.stream());
+  }
+
   void produce(const Source& source, void* out) const override {
     launch_produce(source, out, runtime_.stream());
   }
@@ -44,6 +48,11 @@ class CudaBackend final : public Backend {
   // With FP32 output cuBLASLt takes only a BF16 bias.
   bool adds_bias(Dtype dtype) const override {
     return dtype != Dtype::Float32 && device_.cublas_version >= kFirstSoundBiasVersion;
+  }
+
+  // The 128 modes take `n` in multiples of 4, and as the stride between blocks of scales.
+  bool pads_rows(Grain grain) const override {
+    return grain == Grain::Block || grain == Grain::Tile;
   }
 
   Declined product(const Product& product) const override {

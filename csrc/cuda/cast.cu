@@ -6,18 +6,10 @@
 //
 // Blocks hand over partial results rather than use atomics, so nothing needs zeroing first and the
 // bias gradient is deterministic.
-#include <cuda_fp8.h>
-
-#include "cuda/producer.cuh"
+#include "cuda/tile.cuh"
 
 namespace tfp8::cuda {
 namespace {
-
-// A thread owns four rows of one packet; eight threads span a tile's width.
-constexpr int kTile = 128;
-constexpr int kThreadRows = 4;
-constexpr int kAcross = kTile / kPacket;
-static_assert(kThreads * kThreadRows * kPacket == kTile * kTile);
 
 // Each block of the closing launch reads every partial amax, so there must be few.
 constexpr int kMaxBlocks = 1024;
@@ -38,8 +30,8 @@ struct Pass {
 };
 
 struct Shared {
-  uint4 transposed[kTile][kAcross];
-  float sums[kWarps][kTile];
+  TransposedTile transposed;
+  WarpColumns sums;
   float maxima[kWarps];
 };
 
@@ -52,20 +44,9 @@ struct Outputs {
 
 // A thread's share of one tile.
 struct Share {
-  uint32_t columns[kPacket] = {};  // four rows' bytes for each column
+  Columns columns = {};
   Values sums = {};
 };
-
-template <__nv_fp8_interpretation_t format>
-__device__ __forceinline__ uint4 to_fp8(const Values& values, float scale) {
-  uint32_t words[4] = {};
-#pragma unroll
-  for (int i = 0; i < kPacket; i += 2) {
-    const float2 pair = {values[i] * scale, values[i + 1] * scale};
-    words[i / 4] |= uint32_t{__nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, format)} << (i % 4 * 8);
-  }
-  return {words[0], words[1], words[2], words[3]};
-}
 
 __device__ __forceinline__ void consume_row(const Cast& cast, const Outputs& out, float scale,
                                             int64_t row, int64_t col, Values& values, Share& share,
@@ -73,72 +54,32 @@ __device__ __forceinline__ void consume_row(const Cast& cast, const Outputs& out
 #pragma unroll
   for (int i = 0; i < kPacket; ++i) {
     share.sums[i] += values[i];
-    // Inf becomes NaN, which fmaxf ignores and the conversion turns into 0x7F.
-    values[i] = fmaf(values[i], 0.0F, values[i]);
+    values[i] = inf_to_nan(values[i]);
     amax = fmaxf(amax, fabsf(values[i]));
   }
   if (out.data == nullptr && out.transposed == nullptr) return;
 
-  const uint4 bytes = cast.rule.format == Format::E4M3 ? to_fp8<__NV_E4M3>(values, scale)
-                                                       : to_fp8<__NV_E5M2>(values, scale);
+  const uint4 bytes = to_fp8(cast.rule.format, [&](int i) { return values[i] * scale; });
   const int64_t cols = padded(cast.source.cols);
   if (out.data != nullptr && row < padded(cast.source.rows) && col < cols) {
     *reinterpret_cast<uint4*>(out.data + row * cols + col) = bytes;
   }
-
-  // Shift each byte in at the top of its column's word: a transpose with no computed index.
-  const uint32_t words[4] = {bytes.x, bytes.y, bytes.z, bytes.w};
-#pragma unroll
-  for (int i = 0; i < kPacket; ++i) {
-    share.columns[i] = __byte_perm(share.columns[i], words[i / 4], 0x4321 + (i % 4 << 12));
-  }
+  append_row(bytes, share.columns);
 }
 
 // Passes the threads' shares through shared memory to the transposed copy and the strip's sums.
 __device__ __forceinline__ void exchange(const Source& source, const Outputs& out, int64_t tile_row,
                                          int64_t tile_col, Share& share) {
   Shared& memory = shared<Shared>();
-  const int across = static_cast<int>(threadIdx.x % kAcross);
-  const int down = static_cast<int>(threadIdx.x / kAcross);
-  if (out.transposed != nullptr) {
-    // The XOR spreads a warp over all 32 banks, and keeps each 16-byte group together.
-#pragma unroll
-    for (int i = 0; i < kPacket; ++i) {
-      auto* line = reinterpret_cast<uint32_t*>(memory.transposed[across * kPacket + i]);
-      line[down ^ (across * 4)] = share.columns[i];
-    }
-  }
-  if (out.strip_sums != nullptr) {
-#pragma unroll
-    for (int i = 0; i < kPacket; ++i) {
-      float sum = share.sums[i];
-      sum += __shfl_xor_sync(kWholeWarp, sum, kAcross);
-      sum += __shfl_xor_sync(kWholeWarp, sum, 2 * kAcross);
-      if (threadIdx.x % kWarpSize < kAcross) {
-        memory.sums[threadIdx.x / kWarpSize][across * kPacket + (i ^ across / 2)] = sum;
-      }
-    }
-  }
+  if (out.transposed != nullptr) stash_columns(share.columns, memory.transposed);
+  if (out.strip_sums != nullptr) stash_sums(share.sums, memory.sums);
   __syncthreads();
 
-  const int64_t rows = padded(source.rows);
   const int64_t cols = padded(source.cols);
   if (out.transposed != nullptr) {
-#pragma unroll
-    for (int line = down; line < kTile; line += kThreads / kAcross) {
-      const int64_t row = tile_row + across * kPacket;
-      if (tile_col + line < cols && row < rows) {
-        *reinterpret_cast<uint4*>(out.transposed + (tile_col + line) * rows + row) =
-            memory.transposed[line][across ^ (line / kPacket)];
-      }
-    }
+    write_columns(memory.transposed, tile_row, tile_col, padded(source.rows), cols, out.transposed);
   }
-  if (out.strip_sums != nullptr && threadIdx.x < kTile && tile_col + threadIdx.x < cols) {
-    float sum = 0;
-#pragma unroll
-    for (const auto& warp : memory.sums) sum += warp[threadIdx.x ^ (threadIdx.x / (2 * kPacket))];
-    out.strip_sums[tile_row / kTile * cols + tile_col + threadIdx.x] = sum;
-  }
+  if (out.strip_sums != nullptr) write_sums(memory.sums, tile_row, tile_col, cols, out.strip_sums);
   __syncthreads();
 }
 
@@ -155,32 +96,12 @@ __device__ __forceinline__ float cast_tiles(const Pass& pass, const Outputs& out
     const uint32_t tile = pass.closing ? tiles - 1 - step : step;
     const int64_t tile_row = int64_t{tile / tiles_across} * kTile;
     const int64_t tile_col = int64_t{tile % tiles_across} * kTile;
-    const int64_t row = tile_row + threadIdx.x / kAcross * kThreadRows;
-    const int64_t col = tile_col + threadIdx.x % kAcross * kPacket;
-    const PacketReader<T, producer> reader(source, col);
+    const int64_t row = tile_row + first_row();
+    const int64_t col = tile_col + first_col();
     Share share;
-    Values values;
-
-    // Keep as many bytes in flight as the registers allow.
-    constexpr int kAhead = producer == Producer::Identity                 ? 8 / sizeof(T)
-                           : producer == Producer::Norm && sizeof(T) == 2 ? 2
-                                                                          : 1;
-#pragma unroll 1
-    for (int first = 0; first < kThreadRows; first += kAhead) {
-      if constexpr (kAhead == 1) {
-        reader.read(row + first, values);
-        consume_row(pass.cast, out, scale, row + first, col, values, share, amax);
-      } else {
-        Packet<T> packets[kAhead];
-#pragma unroll
-        for (int r = 0; r < kAhead; ++r) reader.fetch(row + first + r, packets[r]);
-#pragma unroll
-        for (int r = 0; r < kAhead; ++r) {
-          reader.finish(row + first + r, packets[r], values);
-          consume_row(pass.cast, out, scale, row + first + r, col, values, share, amax);
-        }
-      }
-    }
+    for_each_row(PacketReader<T, producer>(source, col), row, [&](int r, Values& values) {
+      consume_row(pass.cast, out, scale, row + r, col, values, share, amax);
+    });
     if (out.transposed != nullptr || out.strip_sums != nullptr) {
       exchange(source, out, tile_row, tile_col, share);
     }

@@ -30,10 +30,22 @@ cudaDataType_t cuda_type(Dtype dtype) {
   return dtype == Dtype::BFloat16 ? CUDA_R_16BF : CUDA_R_16F;
 }
 
+// cublasLtMatmulMatrixScale_t by value, since CUDA 12.8's header names only two of them.
+int32_t scale_mode(Grain grain) {
+  constexpr std::array<int32_t, 5> kModes = {0, 3, 4, 5, 2};
+  return kModes.at(static_cast<size_t>(grain));
+}
+
+bool has_scale_mode(const Device& device, Grain grain) {
+  if (grain == Grain::Tensor) return true;
+  if (grain != Grain::Micro) return device.arch == 90 && device.cublas_version >= 120900;
+  return device.arch >= 100 && (device.arch < 120 || device.cublas_version >= 120804);
+}
+
 size_t workspace_bytes(const Device& device) { return size_t{device.arch < 90 ? 4U : 32U} << 20; }
 
 // Heuristics assume 256 bytes unless told otherwise. Older libraries check no pointer, so we do.
-uint32_t alignment_of(const void* pointer, const char* what) {
+uint32_t pointer_alignment(const void* pointer, const char* what) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(pointer) | 256U;
   const auto alignment = static_cast<uint32_t>(address & -address);
   if (alignment < 16) {
@@ -81,6 +93,15 @@ class Plan {
     set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
     set(CUBLASLT_MATMUL_DESC_TRANSB, CUBLAS_OP_N);
     set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, static_cast<int8_t>(product.fast_accumulation));
+    if (product.left.grain != Grain::Tensor) {
+      set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, scale_mode(product.right.grain));
+      set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, scale_mode(product.left.grain));
+    }
+    // Through 12.8.3 the library's own cache takes MXFP8 for a scalar problem, unless some other
+    // attribute differs. This one is otherwise unused.
+    if (product.left.grain == Grain::Micro && cublasLtGetVersion() <= 120803) {
+      set(CUBLASLT_MATMUL_DESC_ALPHA_VECTOR_BATCH_STRIDE, int64_t{1});
+    }
     if (product.bias != nullptr) {
       set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
       set(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, cuda_type(product.dtype));
@@ -150,13 +171,14 @@ class Plan {
 };
 
 Plan& plan_for(const Product& product, const Device& device, cublasLtHandle_t handle) {
-  alignment_of(product.left.scale_inv, "the left scale");
-  alignment_of(product.right.scale_inv, "the right scale");
-  const Alignments alignments{alignment_of(product.right.data, "the right operand"),
-                              alignment_of(product.left.data, "the left operand"),
-                              alignment_of(product.out, "the output"),
-                              product.bias == nullptr ? 0 : alignment_of(product.bias, "the bias")};
-  using Key = std::array<int64_t, 13>;
+  pointer_alignment(product.left.scale_inv, "the left scale");
+  pointer_alignment(product.right.scale_inv, "the right scale");
+  const Alignments alignments{
+      pointer_alignment(product.right.data, "the right operand"),
+      pointer_alignment(product.left.data, "the left operand"),
+      pointer_alignment(product.out, "the output"),
+      product.bias == nullptr ? 0 : pointer_alignment(product.bias, "the bias")};
+  using Key = std::array<int64_t, 15>;
   const Key key = {product.n,
                    product.m,
                    product.k,
@@ -164,6 +186,8 @@ Plan& plan_for(const Product& product, const Device& device, cublasLtHandle_t ha
                    device.arch,
                    static_cast<int>(product.left.format),
                    static_cast<int>(product.right.format),
+                   static_cast<int>(product.left.grain),
+                   static_cast<int>(product.right.grain),
                    static_cast<int>(product.dtype),
                    product.fast_accumulation,
                    alignments.a,
@@ -187,6 +211,13 @@ int64_t product_scratch(const Device& device) {
 
 Declined launch_product(const Product& product, const Device& device, cublasLtHandle_t handle,
                         cudaStream_t stream) {
+  if (const Grain grain = product.left.grain; !has_scale_mode(device, grain)) {
+    const std::string scales = grain == Grain::Row ? "row" : grain == Grain::Micro ? "MX" : "block";
+    return {true, "cuBLASLt " + std::to_string(device.cublas_version) + " has no " + scales +
+                      " scales on sm_" + std::to_string(device.arch) +
+                      ", so FP8 values are multiplied as BF16: the recipe's numerics without its "
+                      "speed"};
+  }
   Plan& plan = plan_for(product, device, handle);
   if (!plan.has_algorithm()) {
     return {true, "cuBLASLt " + std::to_string(device.cublas_version) +

@@ -15,29 +15,39 @@ enum class Recording : int { Off, Training, Calibrating };
 // A recipe as data. It crosses the dispatcher as integers, in the order of these fields.
 struct Plan {
   std::array<ScaleRule, kOperands> rules;
+  std::array<Grain, kOperands> grains;
   Precision forward, input_grad, weight_grad;
   Recording recording;
   bool overwrite_main_grad;
 
   static Plan parse(at::IntArrayRef fields);
+
+  ops::Fp8Tensor operand(Operand which, Tensor data, Tensor record) const {
+    return {std::move(data), std::move(record), rules[which].format, grains[which]};
+  }
 };
 
 // What a product uses but autograd does not track.
 struct Stage {
   Plan plan;
-  std::vector<Tensor> state;  // a record for each Operand; empty for current scaling
-  Tensor main_grad;           // if defined, receives the weight gradient
-  at::ScalarType dtype;       // of the output
+  std::vector<Tensor> state;    // a record for each Operand; empty for current scaling
+  std::vector<Tensor> tallies;  // likewise, but only while a monitor samples
+  Tensor main_grad;             // if defined, receives the weight gradient
+  at::ScalarType dtype;         // of the output
 };
 
 struct Weights {
   std::vector<Tensor> parts;  // stacked by rows
-  // A cast made earlier, if any: its bytes, its record and perhaps its transposed bytes.
+  // A cast made earlier, if any. Stored or gathered: unpadded bytes and their inverse scales.
+  // Cached: both layouts as the cast gave them, each followed by its record.
   std::vector<Tensor> cast;
 
   c10::SymInt rows() const;
   c10::SymInt cols() const { return parts.front().sym_size(1); }
 };
+
+// A frozen weight in FP32. `scale_inv` is a scalar, or has an entry for each tile.
+Tensor dequantize_stored(const Tensor& bytes, const Tensor& scale_inv);
 
 struct Needs {
   bool input, weight, bias;

@@ -31,15 +31,18 @@ ProductStep product_step(const Tensor& input, const c10::SymInt& width, at::IntA
                          at::TensorList weight_cast, const OptionalTensor& main_grad) {
   const at::ScalarType autocast = autocast_dtype(input);
   const bool mixed = autocast != c10::ScalarType::Undefined;
-  ProductStep step{{Plan::parse(plan), state.vec(), main_grad.value_or(Tensor()),
-                    mixed ? autocast : input.scalar_type()},
+  // `state` holds the delayed records, if the plan has any, then a monitor's tallies, if any.
+  const Plan parsed = Plan::parse(plan);
+  const size_t records = parsed.rules[kInput].source == ScaleSource::Measured ? 0 : kOperands;
+  TORCH_CHECK_VALUE(state.size() == records || state.size() == records + kOperands,
+                    "state must hold ", records, " records, not ", state.size());
+  ProductStep step{{parsed, state.slice(0, records).vec(), state.slice(records).vec(),
+                    main_grad.value_or(Tensor()), mixed ? autocast : input.scalar_type()},
                    {weight.vec(), weight_cast.vec()},
                    {}};
   TORCH_CHECK_VALUE(!weight.empty(), "weight must hold at least one matrix");
   TORCH_CHECK_VALUE(bias.empty() || bias.size() == weight.size(), weight.size(),
                     " weights cannot share ", bias.size(), " biases");
-  TORCH_CHECK_VALUE(state.empty() || state.size() == kOperands, "state must hold 3 records, not ",
-                    state.size());
 
   const auto check_parameter = [&](const Tensor& parameter, const char* what) {
     ops::check_device(parameter, what, input.device());
@@ -59,9 +62,8 @@ ProductStep product_step(const Tensor& input, const c10::SymInt& width, at::IntA
     check_parameter(bias[i], "bias");
     ops::check_shape(bias[i], "bias", {weight[i].sym_size(0)}, input.device());
   }
-  TORCH_CHECK_VALUE(weight_cast.empty() || weight_cast.size() == 2 || weight_cast.size() == 3,
-                    "weight_cast must hold 2 or 3 tensors, not ", weight_cast.size());
-  if (!weight_cast.empty()) ops::check_matrix(weight_cast[0], "weight_cast");
+  TORCH_CHECK_VALUE(weight_cast.empty() || weight_cast.size() == 2 || weight_cast.size() == 4,
+                    "weight_cast must hold 2 or 4 tensors, not ", weight_cast.size());
   if (main_grad)
     ops::check_shape(*main_grad, "main_grad", {step.weights.rows(), width}, input.device());
   if (!bias.empty()) step.bias = bias.size() == 1 ? bias[0] : at::cat(bias);
@@ -159,6 +161,8 @@ TORCH_LIBRARY_FRAGMENT(transformer_fp8, library) {
   const std::string product = product_arguments("", 'a', 'b');
   const std::string end = "Tensor? keep=None) -> Tensor";
   ops::define_composite<linear>(library, "linear(Tensor input, " + product + end);
+  ops::define_composite<dequantize_stored>(
+      library, "dequantize_stored(Tensor bytes, Tensor scale_inv) -> Tensor");
   ops::define_composite<norm>(library, "norm" + norm_arguments + end);
   ops::define_composite<norm_linear>(
       library, "norm_linear" + norm_arguments + "bool return_norm, " + product + end + "[]");

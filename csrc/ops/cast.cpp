@@ -117,8 +117,9 @@ CastResult dispatch_cast(const SourceTensors& source, const ScaleRule& rule, con
                    producer_argument(source), optional(source.aux), optional(source.gain),
                    optional(source.shift), optional(source.keep));
   };
-  return std::make_from_tuple<CastResult>(record ? call(recording, stored)
-                                                 : call(plain, optional(stored), measure));
+  auto [data, transposed, scale, sums] =
+      record ? call(recording, stored) : call(plain, optional(stored), measure);
+  return {std::move(data), std::move(transposed), std::move(scale), std::move(sums)};
 }
 
 }  // namespace

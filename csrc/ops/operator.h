@@ -28,6 +28,8 @@ Enum parse_enum(int64_t value, Enum last, const char* what) {
 
 inline Format parse_format(int64_t value) { return parse_enum(value, Format::E5M2, "FP8 format"); }
 
+inline Grain parse_grain(int64_t value) { return parse_enum(value, Grain::Micro, "scale grain"); }
+
 inline int parse_margin(int64_t margin) {
   TORCH_CHECK_VALUE(margin >= 0 && margin <= kLargestMargin, "margin must be from 0 to ",
                     kLargestMargin, ", not ", margin);
@@ -66,8 +68,44 @@ inline void check_record(const Tensor& record, const char* what, at::Device devi
   check_dtype(record, what, at::kFloat);
 }
 
-inline c10::SymInt sym_padded(const c10::SymInt& size) {
-  return (size + (kOperandAlignment - 1)) / kOperandAlignment * kOperandAlignment;
+inline c10::SymInt sym_ceil_div(const c10::SymInt& size, int64_t step) {
+  return (size + (step - 1)) / step;
+}
+
+inline c10::SymInt sym_padded(const c10::SymInt& size, Grain grain = Grain::Tensor) {
+  return sym_ceil_div(size, alignment_of(grain)) * alignment_of(grain);
+}
+
+// The shape and dtype of a ScaleGrid, from the operand's padded sizes.
+inline c10::SymDimVector grid_shape(Grain grain, const c10::SymInt& rows, const c10::SymInt& cols) {
+  const c10::SymInt down = sym_ceil_div(rows, kBlockSide);
+  const c10::SymInt across = sym_ceil_div(cols, kBlockSide);
+  if (grain == Grain::Row) return {rows};
+  if (grain == Grain::Block) return {across, rows};
+  if (grain == Grain::Tile) return {down, sym_ceil_div(across, 4) * 4};
+  return {down, across, 512};
+}
+
+inline at::ScalarType grid_dtype(Grain grain) {
+  return grain == Grain::Micro ? at::kByte : at::kFloat;
+}
+
+inline void check_operand(const Fp8Tensor& operand, const char* what, const c10::SymInt& rows,
+                          const c10::SymInt& k, at::Device device) {
+  TORCH_CHECK_VALUE(rows >= 0, what, " cannot have ", rows, " rows");
+  const Grain grain = operand.grain;
+  check_dtype(operand.data, what, at::kByte);
+  check_shape(operand.data, what, {sym_padded(rows, grain), k}, device);
+  check_dtype(operand.record, "an operand's scales", grid_dtype(grain));
+  if (grain != Grain::Tensor) {
+    check_shape(operand.record, "an operand's scales",
+                grid_shape(grain, sym_padded(rows, grain), k), device);
+  } else if (operand.record.dim() == 0) {
+    // A stored weight has just the inverse scale, which is how a record starts.
+    check_device(operand.record, "an operand's scale", device);
+  } else {
+    check_record(operand.record, "an operand's scale record", device);
+  }
 }
 
 // Contiguous and on a 16-byte boundary, as cuBLASLt and the vector loads of a record require.

@@ -32,14 +32,16 @@ struct CastOutputs {
   std::optional<at::ScalarType> sums = {};
 };
 
-// Outputs that were not asked for are empty.
+// Outputs that were not asked for are empty. For a fine grain, a record is a grid of scales.
 struct CastResult {
   Tensor data, transposed, record, sums;
+  Tensor transposed_record = record;
 };
 
 struct Fp8Tensor {
   Tensor data, record;
   Format format;
+  Grain grain = Grain::Tensor;
 };
 
 // Rules cross the dispatcher as four integers, in the order of ScaleRule's fields.
@@ -52,12 +54,21 @@ CastResult cast(const SourceTensors& source, const ScaleRule& rule, const Tensor
 // Casts at the scale of an earlier cast's record, without measuring.
 CastResult cast_again(const SourceTensors& source, Format format, const Tensor& record,
                       CastOutputs outputs);
+CastResult cast_blocks(const SourceTensors& source, Format format, Grain grain,
+                       CastOutputs outputs);
 Tensor produce(const SourceTensors& source);
 
 Tensor product(const Fp8Tensor& left, const Fp8Tensor& right, c10::SymInt rows, c10::SymInt cols,
                const Tensor& bias, at::ScalarType dtype, bool fast_accumulation);
 void product_into(const Tensor& out, const Fp8Tensor& left, const Fp8Tensor& right, bool accumulate,
                   bool fast_accumulation);
+
+// The first `rows` and `cols` of an operand, in FP32.
+Tensor dequantize(const Fp8Tensor& operand, c10::SymInt rows, c10::SymInt cols);
+
+// Adds what a cast did to `values` into `totals`. `record` is needed for Grain::Tensor alone.
+void tally(const Tensor& totals, const Tensor& values, Format format, Grain grain,
+           const Tensor& record);
 
 Tensor norm_stats(const Tensor& input, bool centered, double eps);
 // The input's gradient, and the gain's and shift's as two rows.

@@ -10,10 +10,6 @@ namespace {
 
 Tensor widen(const Tensor& tensor) { return tensor.to(at::toOpMathType(tensor.scalar_type())); }
 
-at::ScalarType fp8_type(Format format) {
-  return format == Format::E4M3 ? at::kFloat8_e4m3fn : at::kFloat8_e5m2;
-}
-
 Activated<Tensor> activate(Activation kind, const Tensor& x) {
   const Tensor one = at::ones_like(x);
   switch (kind) {
@@ -65,10 +61,7 @@ Tensor scale_for(const Tensor& amax, const Tensor& fp8_max, int margin) {
 }
 
 Tensor settle_scale(const Tensor& stored, const Tensor& amax, const ScaleRule& rule) {
-  Tensor fresh = scale_for(amax, at::full_like(amax, format_max(rule.format)), rule.margin);
-  if (rule.power_of_two) fresh = fresh.view(at::kInt).bitwise_and(-0x800000).view(at::kFloat);
-  fresh = at::where(amax == 0, 1, fresh);
-
+  const Tensor fresh = fresh_scale(amax, rule);
   Tensor scale = rule.source == ScaleSource::Measured ? fresh : stored[kScale];
   Tensor recast = at::zeros_like(amax);
   if (rule.source == ScaleSource::Guarded) {
@@ -97,6 +90,21 @@ Tensor scaled_mm(const Tensor& left, const Tensor& right, const Tensor& one) {
 
 }  // namespace
 
+Tensor finite_magnitude(const Tensor& values) { return values.abs().nan_to_num_(0, 0); }
+
+Tensor fresh_scale(const Tensor& amax, const ScaleRule& rule) {
+  Tensor scale = scale_for(amax, at::full_like(amax, format_max(rule.format)), rule.margin);
+  if (rule.power_of_two) scale = scale.view(at::kInt).bitwise_and(-0x800000).view(at::kFloat);
+  return at::where(amax == 0, 1, scale);
+}
+
+Tensor to_fp8(const Tensor& values, const Tensor& scale, Format format) {
+  // PyTorch's own conversion does not saturate in every release, so clamp first.
+  const float limit = format_max(format);
+  const Tensor codes = (values * scale).clamp_(-limit, limit).to(fp8_type(format));
+  return at::where(values.isfinite(), codes.view(at::kByte), kNanByte);
+}
+
 Tensor produce(const SourceTensors& source) {
   const Tensor x = widen(source.parts.size() == 1 ? source.parts[0] : at::cat(source.parts));
   const Tensor values = apply_producer(source, x.contiguous());
@@ -106,8 +114,7 @@ Tensor produce(const SourceTensors& source) {
 CastResult cast(const SourceTensors& source, const ScaleRule& rule, const Tensor& stored,
                 bool measure, bool record, CastOutputs outputs) {
   const Tensor values = portable::produce(source);
-  const Tensor finite = values.isfinite();
-  const Tensor amax = measure && values.numel() > 0 ? at::where(finite, values.abs(), 0).amax()
+  const Tensor amax = measure && values.numel() > 0 ? finite_magnitude(values).amax()
                                                     : at::zeros({}, values.options());
   CastResult result;
   result.record = settle_scale(stored, amax, rule);
@@ -115,10 +122,7 @@ CastResult cast(const SourceTensors& source, const ScaleRule& rule, const Tensor
   if (outputs.sums) result.sums = values.sum(0).to(*outputs.sums);
   if (!outputs.data && !outputs.transposed) return result;
 
-  // PyTorch's own conversion does not saturate in every release, so clamp first.
-  const float limit = format_max(rule.format);
-  Tensor bytes = (values * result.record[kScale]).clamp(-limit, limit).to(fp8_type(rule.format));
-  bytes = at::where(finite, bytes.view(at::kByte), kNanByte);
+  Tensor bytes = to_fp8(values, result.record[kScale], rule.format);
   bytes = at::constant_pad_nd(
       bytes, {0, padded(bytes.size(1)) - bytes.size(1), 0, padded(bytes.size(0)) - bytes.size(0)});
   if (outputs.data) result.data = bytes.contiguous();
@@ -128,6 +132,13 @@ CastResult cast(const SourceTensors& source, const ScaleRule& rule, const Tensor
 
 Tensor product(const Fp8Tensor& left, const Fp8Tensor& right, int64_t rows, bool try_scaled_mm) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  if (left.grain != Grain::Tensor) {
+    // Powers of two fold into BF16 exactly.
+    const Tensor a = portable::dequantize(left).narrow(0, 0, rows);
+    const Tensor b = portable::dequantize(right).t();
+    return a.is_cuda() ? at::mm(a.to(at::kBFloat16), b.to(at::kBFloat16), at::kFloat)
+                       : at::mm(a, b);
+  }
   const Tensor a = left.data.narrow(0, 0, rows).view(fp8_type(left.format));
   const Tensor b = right.data.view(fp8_type(right.format));
   Tensor sums;
@@ -138,7 +149,7 @@ Tensor product(const Fp8Tensor& left, const Fp8Tensor& right, int64_t rows, bool
   } else {
     sums = at::mm(a.to(at::kFloat), b.to(at::kFloat).t());
   }
-  return sums.mul_(left.record[kScaleInv]).mul_(right.record[kScaleInv]);
+  return sums.mul_(tensor_scale_inv(left)).mul_(tensor_scale_inv(right));
 }
 
 void update_scales(const Tensor& state, const ScaleUpdate& update, const Tensor& chosen_amax,

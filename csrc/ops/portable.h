@@ -5,10 +5,32 @@
 
 namespace tfp8::ops::portable {
 
+inline at::ScalarType fp8_type(Format format) {
+  return format == Format::E4M3 ? at::kFloat8_e4m3fn : at::kFloat8_e5m2;
+}
+
+inline Tensor tensor_scale_inv(const Fp8Tensor& operand) {
+  return operand.record.dim() == 0 ? operand.record : operand.record[kScaleInv];
+}
+
+// The steps of a cast, on FP32 values. Inf and NaN have no magnitude.
+Tensor finite_magnitude(const Tensor& values);
+Tensor fresh_scale(const Tensor& amax, const ScaleRule& rule);
+Tensor to_fp8(const Tensor& values, const Tensor& scale, Format format);
+
 // In FP32, or FP64 for FP64 input.
 Tensor produce(const SourceTensors& source);
 CastResult cast(const SourceTensors& source, const ScaleRule& rule, const Tensor& stored,
                 bool measure, bool record, CastOutputs outputs);
+
+CastResult cast_blocks(const SourceTensors& source, Format format, Grain grain,
+                       CastOutputs outputs);
+// The fine-grained scale of each element of an unpadded matrix.
+Tensor element_scales(const Tensor& values, Format format, Grain grain);
+// An operand's inverse scales as [padded rows, blocks], whatever their layout.
+Tensor block_scale_inv(const Fp8Tensor& operand);
+// In FP32, padded.
+Tensor dequantize(const Fp8Tensor& operand);
 
 // In FP32, with padded columns.
 Tensor product(const Fp8Tensor& left, const Fp8Tensor& right, int64_t rows, bool try_scaled_mm);

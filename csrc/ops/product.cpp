@@ -12,12 +12,10 @@ struct Problem {
   bool accumulate, fast_accumulation;
 };
 
-void check_operand(const Fp8Tensor& operand, const char* what, const c10::SymInt& rows,
-                   const c10::SymInt& k, at::Device device) {
-  TORCH_CHECK_VALUE(rows >= 0, what, " cannot have ", rows, " rows");
-  check_dtype(operand.data, what, at::kByte);
-  check_shape(operand.data, what, {sym_padded(rows), k}, device);
-  check_record(operand.record, "an operand's scale record", device);
+bool can_pair(Grain left, Grain right) {
+  if (left == Grain::Tile || right == Grain::Tile)
+    return left == Grain::Block || right == Grain::Block;
+  return left == right;
 }
 
 void check_problem(const Problem& problem, const c10::SymInt& rows, const c10::SymInt& cols,
@@ -25,8 +23,11 @@ void check_problem(const Problem& problem, const c10::SymInt& rows, const c10::S
   dtype_of(dtype, "the product");
   check_matrix(problem.left.data, "the left operand");
   const c10::SymInt k = problem.left.data.sym_size(1);
-  TORCH_CHECK_VALUE(k % kOperandAlignment == 0,
-                    "operand widths must be padded to a multiple of 16, not ", k);
+  const Grain grain = problem.left.grain;
+  TORCH_CHECK_VALUE(can_pair(grain, problem.right.grain), "scale grain ", static_cast<int>(grain),
+                    " cannot be multiplied by grain ", static_cast<int>(problem.right.grain));
+  TORCH_CHECK_VALUE(k % alignment_of(grain) == 0, "operand widths must be padded to a multiple of ",
+                    alignment_of(grain), ", not ", k);
   check_operand(problem.left, "the left operand", rows, k, device);
   check_operand(problem.right, "the right operand", cols, k, device);
   TORCH_CHECK_VALUE(problem.left.format == Format::E4M3 || problem.right.format == Format::E4M3,
@@ -46,9 +47,11 @@ void finish(const Tensor& out, const Tensor& sums, const Tensor& bias, bool accu
 
 // Returns false if the backend declines.
 bool multiply_natively(const Backend& backend, const Tensor& out, const Problem& problem) {
+  const int64_t rows = out.size(0);
   const int64_t cols = out.size(1);
-  const int64_t m = padded(cols);
-  const bool in_place = m == cols && is_packed(out);
+  const int64_t n = backend.pads_rows(problem.left.grain) ? problem.left.data.size(0) : rows;
+  const int64_t m = problem.right.data.size(0);
+  const bool in_place = n == rows && m == cols && is_packed(out);
   // What is added afterwards must be added before rounding.
   const Dtype out_dtype = dtype_of(out.scalar_type(), "the product");
   const bool late_bias = problem.bias.defined() && !backend.adds_bias(out_dtype);
@@ -56,9 +59,7 @@ bool multiply_natively(const Backend& backend, const Tensor& out, const Problem&
       out_dtype != Dtype::Float32 && (late_bias || (problem.accumulate && !in_place));
   const bool direct = in_place && !widen;
   const Tensor target =
-      direct ? out
-             : at::empty({out.size(0), m},
-                         out.options().dtype(widen ? at::kFloat : out.scalar_type()));
+      direct ? out : at::empty({n, m}, out.options().dtype(widen ? at::kFloat : out.scalar_type()));
 
   Tensor bias;
   if (problem.bias.defined() && !late_bias) {
@@ -74,9 +75,11 @@ bool multiply_natively(const Backend& backend, const Tensor& out, const Problem&
   const Tensor left_scale = packed(problem.left.record);
   const Tensor right_scale = packed(problem.right.record);
   const Declined answer = backend.product({
-      .left = {pointer<uint8_t>(left), problem.left.format, pointer<float>(left_scale)},
-      .right = {pointer<uint8_t>(right), problem.right.format, pointer<float>(right_scale)},
-      .n = out.size(0),
+      .left = {pointer<uint8_t>(left), problem.left.format, problem.left.grain,
+               pointer(left_scale)},
+      .right = {pointer<uint8_t>(right), problem.right.format, problem.right.grain,
+                pointer(right_scale)},
+      .n = n,
       .m = m,
       .k = left.size(1),
       .dtype = widen ? Dtype::Float32 : out_dtype,
@@ -90,8 +93,8 @@ bool multiply_natively(const Backend& backend, const Tensor& out, const Problem&
     if (!answer.warning.empty()) warn_once(answer.warning);
     return false;
   }
-  finish(out, direct ? out : target.narrow(1, 0, cols), late_bias ? problem.bias : Tensor(),
-         problem.accumulate);
+  finish(out, direct ? out : target.narrow(0, 0, rows).narrow(1, 0, cols),
+         late_bias ? problem.bias : Tensor(), problem.accumulate);
   return true;
 }
 
@@ -104,7 +107,7 @@ void multiply(const Tensor& out, const Problem& problem) {
   const Backend* backend = backend_for(out.device());
   if (backend != nullptr && multiply_natively(*backend, out, problem)) return;
   const auto pack = [](const Fp8Tensor& operand) {
-    return Fp8Tensor{packed(operand.data), operand.record, operand.format};
+    return Fp8Tensor{packed(operand.data), operand.record, operand.format, operand.grain};
   };
   const Tensor sums =
       portable::product(pack(problem.left), pack(problem.right), out.size(0), backend == nullptr);
@@ -114,9 +117,10 @@ void multiply(const Tensor& out, const Problem& problem) {
 Tensor product_kernel(const Tensor& left, const Tensor& left_record, int64_t left_format,
                       const Tensor& right, const Tensor& right_record, int64_t right_format,
                       c10::SymInt rows, c10::SymInt cols, const OptionalTensor& bias,
-                      at::ScalarType dtype, bool fast_accumulation) {
-  const Problem problem{{left, left_record, parse_format(left_format)},
-                        {right, right_record, parse_format(right_format)},
+                      at::ScalarType dtype, bool fast_accumulation, int64_t left_grain,
+                      int64_t right_grain) {
+  const Problem problem{{left, left_record, parse_format(left_format), parse_grain(left_grain)},
+                        {right, right_record, parse_format(right_format), parse_grain(right_grain)},
                         bias.value_or(Tensor()),
                         false,
                         fast_accumulation};
@@ -128,9 +132,10 @@ Tensor product_kernel(const Tensor& left, const Tensor& left_record, int64_t lef
 
 void product_into_kernel(const Tensor& out, const Tensor& left, const Tensor& left_record,
                          int64_t left_format, const Tensor& right, const Tensor& right_record,
-                         int64_t right_format, bool accumulate, bool fast_accumulation) {
-  const Problem problem{{left, left_record, parse_format(left_format)},
-                        {right, right_record, parse_format(right_format)},
+                         int64_t right_format, bool accumulate, bool fast_accumulation,
+                         int64_t left_grain, int64_t right_grain) {
+  const Problem problem{{left, left_record, parse_format(left_format), parse_grain(left_grain)},
+                        {right, right_record, parse_format(right_format), parse_grain(right_grain)},
                         {},
                         accumulate,
                         fast_accumulation};
@@ -146,7 +151,8 @@ Tensor product(const Fp8Tensor& left, const Fp8Tensor& right, c10::SymInt rows, 
   static const auto op = find_operator<decltype(product_kernel)>("transformer_fp8::product");
   return op.call(left.data, left.record, static_cast<int64_t>(left.format), right.data,
                  right.record, static_cast<int64_t>(right.format), std::move(rows), std::move(cols),
-                 optional(bias), dtype, fast_accumulation);
+                 optional(bias), dtype, fast_accumulation, static_cast<int64_t>(left.grain),
+                 static_cast<int64_t>(right.grain));
 }
 
 void product_into(const Tensor& out, const Fp8Tensor& left, const Fp8Tensor& right, bool accumulate,
@@ -154,20 +160,22 @@ void product_into(const Tensor& out, const Fp8Tensor& left, const Fp8Tensor& rig
   static const auto op =
       find_operator<decltype(product_into_kernel)>("transformer_fp8::product_into");
   op.call(out, left.data, left.record, static_cast<int64_t>(left.format), right.data, right.record,
-          static_cast<int64_t>(right.format), accumulate, fast_accumulation);
+          static_cast<int64_t>(right.format), accumulate, fast_accumulation,
+          static_cast<int64_t>(left.grain), static_cast<int64_t>(right.grain));
 }
 
 TORCH_LIBRARY_FRAGMENT(transformer_fp8, library) {
   const std::string operands =
       "Tensor left, Tensor left_record, int left_format, "
       "Tensor right, Tensor right_record, int right_format, ";
+  const std::string options = "bool fast_accumulation=False, int left_grain=0, int right_grain=0)";
   define<product_kernel>(library, "product",
                          "(" + operands +
-                             "SymInt rows, SymInt cols, Tensor? bias, ScalarType dtype, "
-                             "bool fast_accumulation=False) -> Tensor");
+                             "SymInt rows, SymInt cols, Tensor? bias, ScalarType dtype, " +
+                             options + " -> Tensor");
   define<product_into_kernel>(
       library, "product_into",
-      "(Tensor(a!) out, " + operands + "bool accumulate, bool fast_accumulation=False) -> ()");
+      "(Tensor(a!) out, " + operands + "bool accumulate, " + options + " -> ()");
 }
 
 }  // namespace tfp8::ops

@@ -44,7 +44,7 @@ def test_fused_blocks_compute_what_hugging_faces_do(name):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("recipe", [models.CURRENT, models.DELAYED], ids=repr)
+@pytest.mark.parametrize("recipe", [models.CURRENT, models.DELAYED, models.FINE[2]], ids=repr)
 def test_fusing_keeps_names_and_accuracy_and_can_be_undone(name, recipe):
     stock = models.tiny(name)
     fused, plain = (te.convert(copy.deepcopy(stock), recipe, fuse=fuse) for fuse in (True, False))

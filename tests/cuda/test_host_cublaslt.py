@@ -11,6 +11,8 @@ import torch
 F32, F16, BF16, E4M3, E5M2 = 0, 2, 14, 28, 29
 COMPUTE_32F = 68
 TRANSA, TRANSB, EPILOGUE, BIAS, A_SCALE, B_SCALE, D_SCALE, BIAS_TYPE = 3, 4, 7, 8, 17, 18, 20, 26
+A_MODE, B_MODE = 31, 32
+MX, OUTER, VEC128, BLK128 = 2, 3, 4, 5
 M, N, K = 32, 5, 48
 
 
@@ -71,6 +73,10 @@ def test_it_computes_the_column_major_product():
 FP32_BIAS = {EPILOGUE: c_int32(4), BIAS: c_void_p(4096), BIAS_TYPE: c_int32(F32)}
 
 
+def modes(a, b, **card):
+    return {"attributes": {A_MODE: c_int32(a), B_MODE: c_int32(b)}, "card": card}
+
+
 @pytest.mark.parametrize(
     ("changes", "rule"),
     [
@@ -86,6 +92,14 @@ FP32_BIAS = {EPILOGUE: c_int32(4), BIAS: c_void_p(4096), BIAS_TYPE: c_int32(F32)
         ({"attributes": FP32_BIAS}, "otherwise BF16"),
         ({"attributes": {EPILOGUE: c_int32(32)}}, "epilogues"),
         ({"attributes": {D_SCALE: c_void_p(4096)}}, "FP8 output"),
+        (modes(OUTER, 0), "both operands"),
+        (modes(OUTER, OUTER, arch=100), "sm_90"),
+        (modes(VEC128, VEC128, cublas_version=120804), "12.9"),
+        (modes(BLK128, BLK128), "not block with block"),
+        (modes(BLK128, VEC128), "multiples of 8"),
+        (modes(MX, MX), "Blackwell"),
+        (modes(MX, MX, arch=100, cublas_version=120803), "confuses"),
+        (modes(MX, MX, arch=100), "whole blocks"),
         ({"scale_offset": 4}, "scales must be aligned"),
         ({"a_offset": 8}, "aligned to 16"),
         ({"workspace": 4096 + 128}, "256"),

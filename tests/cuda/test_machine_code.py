@@ -32,8 +32,9 @@ def cuobjdump(arch, what):
     ).stdout
     parts = re.split(r"Function :? ?(\w+)", text)
     kernels = dict(zip(parts[1::2], parts[2::2], strict=True))
-    # Twelve casts, twelve producers, six norms, three rotations, three residuals and the update.
-    assert len(kernels) == 37
+    # Twelve of each cast and of the producer, six norms, three rotations, three residuals and
+    # the update.
+    assert len(kernels) == 49
     return kernels
 
 

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "card.h"
+#include "scale_modes.h"
 
 namespace {
 
@@ -91,6 +92,14 @@ struct Problem {
   bool a_transposed() const { return get<int32_t>(CUBLASLT_MATMUL_DESC_TRANSA) == CUBLAS_OP_T; }
   bool b_transposed() const { return get<int32_t>(CUBLASLT_MATMUL_DESC_TRANSB) == CUBLAS_OP_T; }
   int64_t k() const { return a_transposed() ? a.rows : a.cols; }
+  host::Scales a_scales() const {
+    return {get<int32_t>(CUBLASLT_MATMUL_DESC_A_SCALE_MODE),
+            get<const void*>(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER), d.rows, k()};
+  }
+  host::Scales b_scales() const {
+    return {get<int32_t>(CUBLASLT_MATMUL_DESC_B_SCALE_MODE),
+            get<const void*>(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER), d.cols, k()};
+  }
   const void* bias() const {
     const bool used = get<uint32_t>(CUBLASLT_MATMUL_DESC_EPILOGUE) == CUBLASLT_EPILOGUE_BIAS;
     return used ? get<const void*>(CUBLASLT_MATMUL_DESC_BIAS_POINTER) : nullptr;
@@ -104,6 +113,7 @@ struct Problem {
         hash = hash * 1000003 + field;
       }
     }
+    hash = (hash * 8 + a_scales().mode) * 8 + b_scales().mode;
     return hash * 4 + 2 * static_cast<int>(bias() != nullptr) +
            get<int8_t>(CUBLASLT_MATMUL_DESC_FAST_ACCUM);
   }
@@ -139,10 +149,9 @@ struct Problem {
       const bool strict = card.cublas_version >= 120900 && card.cublas_version < 130201;
       require(aligned(get<const void*>(scale), strict ? 16 : 4), "scales must be aligned");
     }
-    for (const auto mode : {CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_DESC_B_SCALE_MODE}) {
-      require(get<int32_t>(mode) == CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F,
-              "only scalar scales are modelled");
-    }
+    const char* broken = host::broken_rule(
+        a_scales(), b_scales(), get<int64_t>(CUBLASLT_MATMUL_DESC_ALPHA_VECTOR_BATCH_STRIDE) != 0);
+    require(broken == nullptr, broken);
   }
 
   void check_epilogue() const {
@@ -214,22 +223,24 @@ void multiply(const Problem& problem, float alpha, const void* a, const void* b,
               const void* c, void* d) {
   const std::vector<float> rows = unpack(a, problem.a, problem.a_transposed());
   const std::vector<float> cols = unpack(b, problem.b, !problem.b_transposed());
-  const auto scale = [&](cublasLtMatmulDescAttributes_t which) {
-    const auto* pointer = problem.get<const float*>(which);
-    return pointer == nullptr ? 1.0F : *pointer;
-  };
-  const float scale_a = scale(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER);
-  const float scale_b = scale(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER);
+  const host::Scales scales_a = problem.a_scales();
+  const host::Scales scales_b = problem.b_scales();
   const bool fast = problem.get<int8_t>(CUBLASLT_MATMUL_DESC_FAST_ACCUM) != 0;
   const auto bias_type = problem.get<int32_t>(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE);
   const void* bias = problem.bias();
   const int64_t k = problem.k();
   for (int64_t j = 0; j < problem.d.cols; ++j) {
     for (int64_t i = 0; i < problem.d.rows; ++i) {
-      const float sum = card.accumulator_bits == 0
-                            ? dot(&rows[i * k], &cols[j * k], k)
-                            : coarse_dot(&rows[i * k], &cols[j * k], k, fast);
-      float value = sum * scale_a * scale_b * alpha;
+      float value = 0;
+      for (int64_t first = 0, span = scales_a.span(); first < k; first += span) {
+        const float* row = &rows[i * k + first];
+        const float* col = &cols[j * k + first];
+        const int64_t count = std::min(span, k - first);
+        const float sum =
+            card.accumulator_bits == 0 ? dot(row, col, count) : coarse_dot(row, col, count, fast);
+        value += sum * scales_a.at(i, first / span) * scales_b.at(j, first / span);
+      }
+      value *= alpha;
       if (beta != 0) value += beta * load(c, problem.c.type, j * problem.c.ld + i);
       if (bias != nullptr) value += load(bias, bias_type, i);
       store(d, problem.d.type, j * problem.d.ld + i, card.wrong_products != 0 ? NAN : value);

@@ -72,6 +72,19 @@ class Fenced final : public Backend {
     outputs.copy_back();
   }
 
+  void cast_blocks(const BlockCast& original) const override {
+    BlockCast cast = original;
+    const ScaleGrid grid = cast.grid();
+    Outputs outputs;
+    outputs.replace(cast.data, grid.rows * grid.cols);
+    outputs.replace(cast.transposed, grid.rows * grid.cols);
+    outputs.replace(cast.scales, grid.bytes());
+    outputs.replace(cast.transposed_scales, cast.grid(true).bytes());
+    outputs.replace(cast.strip_sums, 4 * grid.tiles_down() * grid.cols);
+    inner_->cast_blocks(cast);
+    outputs.copy_back();
+  }
+
   void produce(const Source& source, void* out) const override {
     Outputs outputs;
     outputs.replace(out, source.rows * source.cols * size_of(source.dtype));
@@ -81,6 +94,7 @@ class Fenced final : public Backend {
 
   int64_t product_scratch() const override { return inner_->product_scratch(); }
   bool adds_bias(Dtype dtype) const override { return inner_->adds_bias(dtype); }
+  bool pads_rows(Grain grain) const override { return inner_->pads_rows(grain); }
   Declined product(const Product& product) const override { return inner_->product(product); }
   void update_scales(const ScaleUpdate& update) const override { inner_->update_scales(update); }
 

@@ -1,5 +1,6 @@
 import copy
 
+import models
 import oracle
 import pytest
 import reference
@@ -11,8 +12,9 @@ from reference import assert_matches_stock, randomise, results_of
 import transformer_fp8 as te
 
 dtypes = pytest.mark.parametrize("dtype", oracle.DTYPES, ids=str)
+pytestmark = pytest.mark.filterwarnings("ignore:.*scales on sm_.*multiplied as BF16")
 recipes = pytest.mark.parametrize(
-    "recipe", [te.Float8CurrentScaling(), te.DelayedScaling()], ids=repr
+    "recipe", [te.Float8CurrentScaling(), te.DelayedScaling(), *models.FINE], ids=repr
 )
 NORM_OPTIONS = [{}, {"normalization": "RMSNorm", "bias": False}, {"zero_centered_gamma": True}]
 

@@ -25,7 +25,9 @@ WIRINGS = [
     {"layer_type": "decoder"},
     {**POST, "layer_type": "decoder", "fuse_qkv_params": True, "num_gqa_groups": 2},
 ]
-any_recipe = pytest.mark.parametrize("recipe", [None, models.CURRENT, models.DELAYED], ids=repr)
+any_recipe = pytest.mark.parametrize(
+    "recipe", [None, models.CURRENT, models.DELAYED, models.FINE[1]], ids=repr
+)
 
 
 def make(format="bshd", hidden=32, ffn=64, **options):

@@ -84,3 +84,21 @@ def test_the_number_of_threads_changes_no_bit():
     finally:
         torch.set_num_threads(threads)
     assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("rows", range(1, 18))
+def test_few_rows_against_a_long_weight(every_backend, rows):
+    left, a = operand(torch.randn(rows, 208), E4M3)
+    right, b = operand(torch.randn(40, 208), E4M3)
+    oracle.assert_product(ops.product(*left, *right, rows, 40, None, torch.float32), a, b.t())
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_few_rows_decode_every_code_and_keep_nan_to_its_column(every_backend, rows):
+    codes = np.zeros((256, 144), np.uint8)
+    codes[np.arange(256), np.arange(256) * 7 % 144] = np.arange(256)
+    tokens, values = operand(2.0 ** (torch.arange(rows * 144).view(rows, 144) % 7), E4M3, 1)
+    weight = (torch.tensor(codes), torch.tensor(1.0), E4M3)
+    result = ops.product(*tokens, *weight, rows, 256, None, torch.float32)
+    expected = oracle.array(values) @ oracle.decode(codes, E4M3).T
+    np.testing.assert_array_equal(oracle.array(result), expected)

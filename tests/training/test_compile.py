@@ -68,7 +68,7 @@ def test_the_context_may_be_inside_the_compiled_function(recipe):
     assert all(map(torch.equal, compiled, ten_steps(twin, lambda x: run(x, twin))))
 
 
-@recipes
+@pytest.mark.parametrize("recipe", [CURRENT, DELAYED, models.FINE[1]], ids=repr)
 def test_inductor_with_a_changing_token_count_equals_eager(recipe):
     model, counter = te.convert(BLOCKS["linear"](), recipe), CompileCounterWithBackend("inductor")
     twin, lengths = copy.deepcopy(model), (5, 8, 9, 33)

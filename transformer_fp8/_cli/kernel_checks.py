@@ -16,11 +16,21 @@ from transformer_fp8._layers.linear import Linear
 from transformer_fp8._plan import E4M3, E5M2
 from transformer_fp8._scaling.history import blank_rows
 from transformer_fp8._scaling.update import update_scales
-from transformer_fp8.recipe import DelayedScaling, Float8CurrentScaling, Recipe
+from transformer_fp8.recipe import (
+    DelayedScaling,
+    Float8BlockScaling,
+    Float8CurrentScaling,
+    Float8RowwiseScaling,
+    Format,
+    MXFP8BlockScaling,
+    Recipe,
+)
 
 Outcome = tuple[float, float]
 _DTYPES = {"FP32": torch.float32, "BF16": torch.bfloat16, "FP16": torch.float16}
 _FORMATS = {"E4M3": E4M3, "E5M2": E5M2}
+_GRAINS = {"row": _plan.ROW, "block": _plan.BLOCK, "tile": _plan.TILE, "MX": _plan.MICRO}
+_PAIRS = (("row", "row"), ("block", "block"), ("block", "tile"), ("tile", "block"), ("MX", "MX"))
 _FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 # Several tiles each way: once on the vector path, once ragged.
 _SHAPES = ((256, 384), (131, 275))
@@ -42,8 +52,14 @@ def all_checks() -> Iterator[tuple[str, Callable[[], Outcome]]]:
         for left, right in (("E4M3", "E4M3"), ("E5M2", "E4M3"), ("E4M3", "E5M2")):
             product = partial(_product, _FORMATS[left], _FORMATS[right], dtype)
             yield f"product {left} x {right} -> {name}", product
+    for name, grain in _GRAINS.items():
+        yield f"cast with {name} scales", partial(_block_cast, grain)
+    for left, right in _PAIRS:
+        product = partial(_product, E4M3, E4M3, torch.bfloat16, _GRAINS[left], _GRAINS[right])
+        yield f"product with {left} x {right} scales", product
     yield "scale update", _update
-    for recipe in (Float8CurrentScaling(), DelayedScaling()):
+    fine = Float8RowwiseScaling(), Float8BlockScaling(), MXFP8BlockScaling()
+    for recipe in (Float8CurrentScaling(), DelayedScaling(), *fine):
         yield f"Linear with {recipe} against float64", partial(_linear, recipe)
 
 
@@ -88,6 +104,17 @@ def _cast(dtype: torch.dtype) -> Outcome:
     cases = ((_plan.MEASURED, 1), (_plan.STORED, 500), (_plan.GUARDED, 50), (_plan.GUARDED, 500))
     inputs = [torch.randn(shape).to(dtype) for shape in _SHAPES]
     return sum(_differences(partial(cast, values, *case)) for values in inputs for case in cases), 0
+
+
+def _uneven(rows: int, cols: int) -> Tensor:
+    """Magnitudes differ along both axes, so that a misplaced scale shows."""
+    return torch.randn(rows, cols) * 2 ** (torch.randn(rows, 1) + torch.randn(cols))
+
+
+def _block_cast(grain: int) -> Outcome:
+    inputs = [_uneven(*shape).to(dtype) for shape in _SHAPES for dtype in _DTYPES.values()]
+    casts = (partial(ops.cast_blocks, [x], i % 2, grain, True, True) for i, x in enumerate(inputs))
+    return sum(map(_differences, casts)), 0
 
 
 def _column_sums(dtype: torch.dtype) -> Outcome:
@@ -153,31 +180,40 @@ def _residual(dtype: torch.dtype) -> Outcome:
     return _worst(errors), torch.finfo(dtype).eps + 1e-6
 
 
-def _operand(rows: int, depth: int, format: int) -> tuple[tuple[Any, ...], Tensor]:
+def _operand(rows: int, depth: int, format: int, grain: int) -> tuple[tuple[Any, ...], Tensor]:
+    if grain != _plan.TENSOR:
+        data, _, scales, *_ = ops.cast_blocks([_uneven(rows, depth)], format, grain)
+        return (data, scales, format), ops.dequantize(
+            data, scales, format, grain, rows, depth
+        ).double()
     data, _, record, _ = ops.cast([torch.randn(rows, depth)], (format, 0, 0, 0))
     values = data[:rows].view(_FP8_DTYPES[format]).float().double() * record[_plan.SCALE_INV]
     return (data, record, format), values
 
 
-def _product(left_format: int, right_format: int, dtype: torch.dtype) -> Outcome:
+def _product(left_format: int, right_format: int, dtype: torch.dtype, *grains: int) -> Outcome:
     """With and without bias, fast accumulation and an accumulating output."""
     errors, depth = [], 272
+    grains = grains or (_plan.TENSOR, _plan.TENSOR)
+    can_be_fast = _plan.BLOCK not in grains
     for rows, cols in ((96, 128), (1, 64), (37, 45)):
         (left, a), (right, b) = (
-            _operand(rows, depth, left_format),
-            _operand(cols, depth, right_format),
+            _operand(rows, depth, left_format, grains[0]),
+            _operand(cols, depth, right_format, grains[1]),
         )
         exact = a @ b.t()
         bias, total = (16 * torch.randn(size).to(dtype) for size in (cols, (rows, cols)))
-        for fast in (False, True):
+        for fast in {False, can_be_fast}:
             errors.append(
-                _relative(ops.product(*left, *right, rows, cols, None, dtype, fast), exact)
+                _relative(ops.product(*left, *right, rows, cols, None, dtype, fast, *grains), exact)
             )
             errors.append(
-                _relative(ops.product(*left, *right, rows, cols, bias, dtype, fast), exact + bias)
+                _relative(
+                    ops.product(*left, *right, rows, cols, bias, dtype, fast, *grains), exact + bias
+                )
             )
         expected = exact + total
-        ops.product_into(total, *left, *right, True)
+        ops.product_into(total, *left, *right, True, False, *grains)
         errors.append(_relative(total, expected))
     return _worst(errors), torch.finfo(dtype).eps + 2 * depth**0.5 * _ACCUMULATOR_STEP
 
@@ -196,7 +232,7 @@ def _update() -> Outcome:
 
 
 def _linear(recipe: Recipe) -> Outcome:
-    """How far the errors are from the 3.75% forward and 5.9% backward that FP8 should cost."""
+    """How far the errors are from what FP8 should cost: 3.75%, or 5.9% with an E5M2 operand."""
     layer = Linear(
         256, 256, False, dtype=torch.bfloat16, recipe=recipe, init_method=torch.nn.init.normal_
     )
@@ -205,7 +241,8 @@ def _linear(recipe: Recipe) -> Outcome:
     ours = (output, *torch.autograd.grad(output, (input, layer.weight), grad))
     x, w, g = input.double(), layer.weight.double(), grad.double()
     errors = torch.stack(list(map(_relative, ours, (x @ w.t(), g @ w, g.t() @ x))))
-    return _worst([(errors - torch.tensor([0.0375, 0.059, 0.059])).abs()]), 0.003
+    backward = 0.059 if recipe.fp8_format is Format.HYBRID else 0.0375
+    return _worst([(errors - torch.tensor([0.0375, backward, backward])).abs()]), 0.003
 
 
 def reduction() -> Outcome:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
@@ -21,6 +21,8 @@ from transformer_fp8.recipe import DelayedScaling, Float8CurrentScaling, Recipe,
 Model = TypeVar("Model", bound=nn.Module)
 Skip = str | Iterable[str] | Callable[[str, nn.Module], bool]
 
+Layers = list[tuple[str, nn.Module, str | None]]
+
 _FEW_WEIGHTS = 0.5
 # In eval mode these would bypass their Linear children with a fused kernel of PyTorch's.
 _FAST_PATH_SWITCHES = (
@@ -31,7 +33,7 @@ _FAST_PATH_SWITCHES = (
 
 def convert(
     model: Model,
-    recipe: Recipe | None = None,
+    recipe: Recipe | Mapping[str, Recipe] | None = None,
     *,
     skip: Skip = (),
     fp8_group: Any = None,
@@ -45,31 +47,29 @@ def convert(
     left alone, and so is whatever `skip` names: globs, or a `(name, module)` predicate.
 
     The default recipe is `Float8CurrentScaling()`, or `DelayedScaling()` with an `fp8_group`.
+    A `{glob: recipe}` mapping gives each layer the recipe of the first glob that covers it.
     `fp8_eval=False` runs `eval()` mode in high precision. `fuse=True` gives Llama, Mistral
     and Qwen2/3 blocks the fused norm and MLP paths; `summary` says where it could not.
     `fp8_all_gather=True`, before `fully_shard`, makes FSDP2 send the weights as FP8.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"convert takes an nn.Module, not {model!r}")
-    _check_recipe(recipe, "recipe")
     group = group_name(fp8_group)
-    recipe = recipe or (Float8CurrentScaling() if group is None else DelayedScaling())
-    if group is not None and not recipe.delayed():
-        raise ValueError(f"fp8_group has no effect on {recipe}, which reduces no amax")
-
     layers = list(selection.linear_layers(model))
+    recipes = _recipes(recipe, group, layers)
     skipped = _skipped(skip, layers)
     chosen = {name: m for name, m, reason in layers if reason is None and id(m) not in skipped}
     gathering.check_reversible((name, module) for name, module, _ in layers)
     if fp8_all_gather:
-        gathering.check(chosen, recipe, fp8_eval)
+        gathering.check(chosen, recipes, fp8_eval)
     for name, module, reason in layers:
         vars(module).pop("_fp8_skipped", None)
         if id(module) in skipped:
             _restore(module)
             vars(module)["_fp8_skipped"] = True
         elif reason is None:
-            _swap(name, module)._scaling.configure(recipe, group, fp8_eval)
+            own = recipes[id(module)]
+            _swap(name, module)._scaling.configure(own, group if own.delayed() else None, fp8_eval)
     gathering.apply(model, chosen if fp8_all_gather else {})
     blocks.set_fused(model, fuse)
     for module in model.modules():
@@ -100,20 +100,42 @@ def revert(model: Model) -> Model:
     return model
 
 
-def _skipped(skip: Skip, layers: list[tuple[str, nn.Module, str | None]]) -> set[int]:
-    """A glob covers a layer if it matches the layer's name, its end, or one of its parents'."""
+def _covered(glob: object, layers: Layers, option: str) -> set[int]:
+    """A glob covers a layer if it matches the layer's name, its end, or one of its parents'.
+
+    With a leading dot it must match from the start of the name.
+    """
+    if not isinstance(glob, str):
+        raise TypeError(f"{option} must hold name globs, not {glob!r}")
+    pattern = f"{glob}.*" if glob.startswith(".") else f"*.{glob}.*"
+    matches = {id(module) for name, module, _ in layers if fnmatchcase(f".{name}.", pattern)}
+    if not matches:
+        message = f"transformer_fp8: {option}={glob!r} matches no linear layer."
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
+    return matches
+
+
+def _skipped(skip: Skip, layers: Layers) -> set[int]:
     if callable(skip):
         return {id(module) for name, module, _ in layers if skip(name, module)}
     found = set()
     for glob in [skip] if isinstance(skip, str) else skip:
-        if not isinstance(glob, str):
-            raise TypeError(f"skip must hold name globs, not {glob!r}")
-        matches = {id(m) for name, m, _ in layers if fnmatchcase(f".{name}.", f"*.{glob}.*")}
-        if not matches:
-            message = f"transformer_fp8: skip={glob!r} matches no linear layer."
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
-        found |= matches
+        found |= _covered(glob, layers, "skip")
     return found
+
+
+def _recipes(given: Any, group: str | None, layers: Layers) -> dict[int, Recipe]:
+    default = Float8CurrentScaling() if group is None else DelayedScaling()
+    if not isinstance(given, Mapping):
+        _check_recipe(given, "recipe")
+        given, default = {}, given or default
+    chosen = {id(module): default for _, module, _ in layers}
+    for glob, recipe in reversed(list(given.items())):
+        _check_recipe(recipe, f"recipe[{glob!r}]")
+        chosen |= dict.fromkeys(_covered(glob, layers, "recipe"), recipe or default)
+    if group is not None and not any(recipe.delayed() for recipe in chosen.values() or [default]):
+        raise ValueError(f"fp8_group has no effect on {given or default}, which reduces no amax")
+    return chosen
 
 
 def _swap(name: str, module: Any) -> Fp8Module:

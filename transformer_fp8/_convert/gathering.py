@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from transformer_fp8 import _plan
 from transformer_fp8._convert import selection
 from transformer_fp8._layers.base import Fp8Module
 from transformer_fp8._parallel import all_gather
@@ -25,17 +26,23 @@ def check_reversible(modules: Iterable[tuple[str, Any]]) -> None:
             )
 
 
-def check(layers: dict[str, Any], recipe: Recipe, fp8_eval: bool) -> None:
-    if not fp8_eval or any(recipe.override_linear_precision[:2]):
-        setting = (
-            f"override_linear_precision={recipe.override_linear_precision}"
-            if fp8_eval
-            else "fp8_eval=False"
-        )
-        raise ValueError(
-            f"{setting} needs weights in high precision, but fp8_all_gather=True sends FP8"
-        )
+def _check_setting(recipe: Recipe, fp8_eval: bool) -> None:
+    if _plan.grain(recipe._fields, _plan.WEIGHT) != _plan.TENSOR:
+        setting = repr(recipe)
+    elif any(recipe.override_linear_precision[:2]):
+        setting = f"override_linear_precision={recipe.override_linear_precision}"
+    elif not fp8_eval:
+        setting = "fp8_eval=False"
+    else:
+        return
+    raise ValueError(
+        f"{setting} needs weights in high precision, but fp8_all_gather=True sends FP8"
+    )
+
+
+def check(layers: dict[str, Any], recipes: dict[int, Recipe], fp8_eval: bool) -> None:
     for name, module in layers.items():
+        _check_setting(recipes[id(module)], fp8_eval)
         if selection.stock_base(module) is None or "weight" not in module._parameters:
             raise NotImplementedError(
                 f"fp8_all_gather=True needs plain linear layers, but {name} is a {module}"

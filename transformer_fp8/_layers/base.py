@@ -66,6 +66,11 @@ class Fp8Module(TeModule):
         state = call.state[index * _plan.OPERANDS : (index + 1) * _plan.OPERANDS]
         cast: list[Tensor] = []
         if isinstance(weights[0], all_gather.GatheredWeight):
+            if _plan.grain(call.fields, _plan.WEIGHT) != _plan.TENSOR:
+                raise ValueError(
+                    f"{self._scaling.latest_recipe} needs weights in high precision, but "
+                    "fp8_all_gather=True sends FP8"
+                )
             cast = [weights[0].codes, weights[0].record]
         elif self._scaling.gathers_fp8:
             _warn_not_sharded()
@@ -78,7 +83,7 @@ class Fp8Module(TeModule):
     def _cached_cast(
         self, call: Call, state: list[Tensor], weights: list[Tensor], refresh: bool, index: int
     ) -> list[Tensor]:
-        if call.fields[_plan.RULES] == _plan.HIGH:
+        if call.fields[_plan.PRECISIONS] == _plan.HIGH:
             return []
         cache = self._scaling.weight_casts
         stamp = (call.fields, [(w.data_ptr(), w.is_inference() or w._version) for w in weights])
@@ -88,8 +93,14 @@ class Fp8Module(TeModule):
             stored = state[_plan.WEIGHT] if state else None
             cast = ops.cast if call.fields[-1] == _plan.NOT_RECORDING else ops.cast_recording
             with torch.inference_mode(False):
-                data, transposed, record, _ = cast(parts, rule, stored, transposed=True)
-            cache[index] = (stamp, [data, record, transposed])
+                if grain := _plan.grain(call.fields, _plan.WEIGHT):
+                    data, flipped, record, _, flipped_record = ops.cast_blocks(
+                        parts, rule[0], grain, transposed=True
+                    )
+                else:
+                    data, flipped, record, _ = cast(parts, rule, stored, transposed=True)
+                    flipped_record = record
+            cache[index] = (stamp, [data, record, flipped, flipped_record])
         return cache[index][1]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:

@@ -158,7 +158,9 @@ class Scaling:
         if setting.calibrating:
             recording = _plan.CALIBRATING
         fields = (
-            recipe._fields if setting.enabled else recipe._fields[: _plan.RULES] + _plan.ALL_HIGH
+            recipe._fields
+            if setting.enabled
+            else recipe._fields[: _plan.PRECISIONS] + _plan.ALL_HIGH
         )
         if input.is_meta:
             records = input.new_empty(self.products * _plan.OPERANDS, _plan.RECORD_SIZE).float()

@@ -1,0 +1,261 @@
+"""Every recipe against the baseline, on paired seeds. docs/convergence.md shows the results.
+
+    torchrun --nproc-per-node 2 benchmarks/convergence.py
+
+Finished runs are kept in the output folder, and a second call continues from them.
+"""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import json
+import os
+import statistics
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import study_models
+import torch
+import torch.distributed as dist
+import transformers
+from matplotlib.figure import Figure
+from torch import Tensor
+from torch.distributed import fsdp
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
+import transformer_fp8 as te
+from transformer_fp8.utils import baseline_dtype, read_text
+
+PRETRAINED = "HuggingFaceTB/SmolLM2-135M"
+Variants = dict[str, te.Recipe | None]
+FINE: Variants = {
+    "row": te.Float8RowwiseScaling(),
+    "block": te.Float8BlockScaling(),
+    "MX": te.MXFP8BlockScaling(),
+}
+COMMON: Variants = {"baseline": None, "current": te.Float8CurrentScaling()}
+EVERY = COMMON | {"delayed": te.DelayedScaling()} | FINE
+
+
+@dataclass(frozen=True)
+class Study:
+    variants: Variants
+    seeds: int
+    steps: int
+    batch: tuple[int, int]  # for each rank
+    rate: float
+    validation_batches: int
+
+
+def forgetful(guard: bool) -> te.Recipe:
+    """A history shorter than the time between spikes."""
+    return te.DelayedScaling(amax_history_len=16, guard=guard, reduce_amax=False)
+
+
+STUDIES = {
+    # Sharded over the ranks. In the other two, each rank takes whole runs.
+    "scratch": Study(
+        EVERY | {"TransformerLayer, delayed": te.DelayedScaling()}, 5, 300, (8, 64), 1e-3, 32
+    ),
+    "stress": Study(
+        COMMON | {"delayed": forgetful(True), "delayed, no guard": forgetful(False)} | FINE,
+        *(3, 200, (8, 64), 1e-3, 64),
+    ),
+    "fine-tuning": Study(
+        EVERY | {"delayed": te.DelayedScaling(reduce_amax=False)}, 3, 20, (2, 128), 1e-4, 12
+    ),
+}
+
+
+def tokens_for(part: str, model: str) -> tuple[Tensor, Tensor]:
+    text = read_text()
+    if part == "fine-tuning":
+        tokens = transformers.AutoTokenizer.from_pretrained(model)(text, verbose=False).input_ids
+    else:
+        tokens = list(text.encode())
+    split = len(tokens) * 9 // 10
+    return torch.tensor(tokens[:split]), torch.tensor(tokens[split:])
+
+
+def build(part: str, variant: str, seed: int, options: argparse.Namespace) -> Any:
+    if part == "fine-tuning":
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            options.model, dtype=torch.float32
+        )
+    else:
+        model = study_models.small_llama(seed)
+    if part == "stress":
+        study_models.add_stress(model)
+    if variant.startswith("TransformerLayer"):
+        study_models.use_transformer_layers(model)
+    if (recipe := STUDIES[part].variants[variant]) is not None:
+        te.convert(model, recipe, fp8_eval=False)
+    if part != "scratch":
+        return model.to(options.device)
+    return fsdp.FullyShardedDataParallel(
+        model,
+        sharding_strategy=fsdp.ShardingStrategy.FULL_SHARD,
+        auto_wrap_policy=ModuleWrapPolicy({type(model.model.layers[0])}),
+        device_id=options.device,
+        use_orig_params=True,
+    )
+
+
+def run(
+    part: str, variant: str, seed: int, data: tuple[Tensor, Tensor], options: argparse.Namespace
+) -> dict[str, Any]:
+    study, model, device = STUDIES[part], build(part, variant, seed, options), options.device
+    steps, (count, length) = options.steps or study.steps, study.batch
+    sharded = part == "scratch"
+    ranks, rank = (dist.get_world_size(), dist.get_rank()) if sharded else (1, 0)
+
+    def loss_at(tokens: Tensor, starts: Tensor) -> Any:
+        batch = tokens[starts[:, None] + torch.arange(length)].to(device)
+        with torch.autocast(device.type, torch.bfloat16, options.dtype == torch.bfloat16):
+            return model(batch, labels=batch, use_cache=False).loss
+
+    def means(losses: list[Tensor]) -> list[float]:
+        stacked = torch.stack(losses)
+        if sharded:
+            dist.all_reduce(stacked)
+        return (stacked / ranks).tolist()
+
+    @torch.no_grad()
+    def validate() -> float:
+        shape = (ranks, min(study.validation_batches, steps), count)
+        starts = torch.linspace(0, len(data[1]) - length, torch.Size(shape).numel()).long()
+        return statistics.mean(means([loss_at(data[1], at) for at in starts.view(shape)[rank]]))
+
+    optimizer = torch.optim.AdamW(model.parameters(), study.rate, (0.9, 0.95), fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min(1, (step + 1) / (0.1 * steps)) * (1 - step / steps)
+    )
+    order = torch.Generator().manual_seed(seed)
+    model.train()
+    curve = []
+    for starts in torch.randint(len(data[0]) - length, (steps, ranks, count), generator=order):
+        loss = loss_at(data[0], starts[rank])
+        loss.backward()
+        if sharded:
+            model.clip_grad_norm_(1.0)
+        else:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        curve.append(loss.detach())
+
+    model.eval()
+    high = in_fp8 = validate()
+    if study.variants[variant] is not None:
+        with te.fp8_autocast():
+            in_fp8 = validate()
+    return {"curve": means(curve), "high": high, "fp8": in_fp8}
+
+
+def table(results: dict[str, list[dict[str, Any]]]) -> str:
+    def gaps(runs: list[dict[str, Any]], key: str) -> str:
+        pairs = zip(runs, results["baseline"], strict=True)
+        each = [ours[key] / stock["high"] - 1 for ours, stock in pairs]
+        return f"{statistics.mean(each):+.2%} ({min(each):+.2%} to {max(each):+.2%})"
+
+    lines = ["| Recipe | Validation loss | Gap | Gap, evaluated in FP8 |", "|---|---|---|---|"]
+    for variant, runs in results.items():
+        losses = [one["high"] for one in runs]
+        cells = [f"{statistics.mean(losses):.4f}", gaps(runs, "high"), gaps(runs, "fp8")]
+        if variant == "baseline":
+            cells = [f"{cells[0]} ({min(losses):.4f} to {max(losses):.4f})", "", ""]
+        lines.append(f"| {' | '.join([variant, *cells])} |")
+    return "\n".join(lines)
+
+
+def plot(parts: dict[str, dict[str, list[dict[str, Any]]]], path: Path) -> None:
+    figure = Figure(figsize=(4 * len(parts), 6), layout="constrained")
+    grid = figure.subplots(2, len(parts), squeeze=False, sharex="col")
+    names = dict.fromkeys(name for results in parts.values() for name in results)
+    colours = dict(zip(names, ["black", *(f"C{i}" for i in range(len(names) - 1))], strict=True))
+    for (part, results), (top, bottom) in zip(parts.items(), grid.T, strict=True):
+        curves = {
+            n: torch.tensor([r["curve"] for r in runs]).mean(0) for n, runs in results.items()
+        }
+        window = max(1, len(curves["baseline"]) // 30)
+        smooth = {name: curve.unfold(0, window, 1).mean(1) for name, curve in curves.items()}
+        for name, curve in smooth.items():
+            style = {"color": colours[name], "linewidth": 1}
+            steps = torch.arange(len(curve)) + window
+            top.plot(steps, curve, label=name, **style)
+            bottom.plot(steps, 100 * (curve / smooth["baseline"] - 1), **style)
+        top.set(title=part, ylabel="training loss, mean over seeds")
+        bottom.set(xlabel="step", ylabel="gap to the baseline, %")
+        top.legend(fontsize=7)
+    figure.savefig(path, dpi=90)
+
+
+def start(options: argparse.Namespace) -> None:
+    options.device = torch.device("cpu")
+    if torch.cuda.is_available():
+        options.device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(options.device)
+    backend = "nccl" if options.device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, timeout=timedelta(hours=1))
+    use_bf16 = torch.tensor(int(baseline_dtype(options.device) == torch.bfloat16)).to(
+        options.device
+    )
+    dist.broadcast(use_bf16, 0)
+    options.dtype = torch.bfloat16 if use_bf16 else torch.float32
+    transformers.logging.disable_progress_bar()
+
+
+def run_part(part: str, options: argparse.Namespace) -> dict[str, list[dict[str, Any]]]:
+    study, data, rank = STUDIES[part], tokens_for(part, options.model), dist.get_rank()
+    seeds = range(options.seeds or study.seeds)
+    # Named by all that a result depends on, so that no other setting's is taken for it.
+    setting = (
+        f"{options.steps or study.steps} steps, {dist.get_world_size()} ranks, {options.dtype}"
+    )
+    folder = options.output / f"{part}, {Path(options.model).name}, {setting}"
+    folder.mkdir(parents=True, exist_ok=True)
+    files = {(v, seed): folder / f"{v}, seed {seed}.json" for seed in seeds for v in study.variants}
+    pending = [job for job, file in files.items() if not file.exists()]
+    dist.barrier()
+    for job in pending if part == "scratch" else pending[rank :: dist.get_world_size()]:
+        result = run(part, *job, data, options)
+        gc.collect()
+        if rank == 0 or part != "scratch":
+            files[job].with_suffix(".partial").write_text(json.dumps(result))
+            files[job].with_suffix(".partial").rename(files[job])
+            print(f"{part}, {files[job].stem}: {result['high']:.4f}", flush=True)
+    dist.barrier()
+    return {v: [json.loads(files[v, seed].read_text()) for seed in seeds] for v in study.variants}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--parts", nargs="+", choices=STUDIES, default=list(STUDIES))
+    parser.add_argument("--model", default=PRETRAINED, help="to fine-tune")
+    parser.add_argument("--seeds", type=int, help="default: each part's own")
+    parser.add_argument("--steps", type=int, help="default: each part's own")
+    parser.add_argument("--output", type=Path, default=Path("runs/convergence"))
+    options = parser.parse_args()
+    if "RANK" not in os.environ:
+        parser.error("start it with torchrun")
+    for name in ("seeds", "steps"):
+        if (value := getattr(options, name)) is not None and value < 1:
+            parser.error(f"--{name} must be at least 1, not {value}")
+    start(options)
+    # Sharded runs come last: after them, every optimizer step is a collective.
+    order = sorted(set(options.parts), key=lambda part: (part == "scratch", part))
+    results = {part: run_part(part, options) for part in order}
+    if dist.get_rank() == 0:
+        parts = {part: results[part] for part in STUDIES if part in results}
+        for part, variants in parts.items():
+            print(f"\n{part}, baseline {options.dtype}\n\n{table(variants)}")
+        plot(parts, options.output / "convergence.png")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,146 @@
+// The cast with fine-grained scales. A 128 x 128 tile is produced once, and kept in FP32 while its
+// rows and its columns are measured and cast.
+#include "cpu/kernels.h"
+#include "cpu/tile.h"
+
+namespace tfp8::cpu::TFP8_ISA {
+namespace {
+
+using Quarters = float[kQuarters];
+
+class Tile {
+ public:
+  Tile(const BlockCast& cast, int64_t row, int64_t col)
+      : cast_(cast),
+        grid_(cast.grid()),
+        row_(row),
+        col_(col),
+        rows_(smaller<int64_t>(kBlockSide, cast.source.rows - row)),
+        cols_(smaller<int64_t>(kBlockSide, grid_.cols - col)) {}
+
+  // Leaves the amax of each quarter of each line, or for the coarser grains of the whole line.
+  void read(bool measure) {
+    const Source& source = cast_.source;
+    const int64_t count = smaller<int64_t>(kBlockSide, source.cols - col_);
+    const RowReader reader(source, col_, count);
+    const bool micro = grid_.grain == Grain::Micro;
+    float* sums = nullptr;
+    if (measure && cast_.strip_sums != nullptr) {
+      sums = cast_.strip_sums + row_ / kBlockSide * grid_.cols + col_;
+      memset(sums, 0, cols_ * sizeof(float));
+    }
+
+    for (int64_t r = 0; r < rows_; ++r) {
+      float* values = values_[r];
+      prefetch_row(source, row_ + r + 4, col_, count);
+      reader.read(row_ + r, values);
+      if (count < kBlockSide) memset(values + count, 0, (kBlockSide - count) * sizeof(float));
+      if (sums != nullptr) add_row(values, cols_, sums);
+      if (!measure) continue;
+
+      float* columns = down_[micro ? r / kMicroWidth : 0];
+      Floats most{};
+      for (int quarter = 0; quarter < kQuarters; ++quarter) {
+        Floats part{};
+#pragma GCC unroll 8
+        for (int64_t i = 0; i < kMicroWidth; i += kLanes) {
+          const int64_t at = int64_t{quarter} * kMicroWidth + i;
+          const Floats size = magnitude(inf_to_nan(load<Floats>(values + at)));
+          part = maximum(size, part);
+          store(columns + at, maximum(size, load<Floats>(columns + at)));
+        }
+        if (micro) across_[r][quarter] = max_lanes(part);
+        most = maximum(part, most);
+      }
+      if (!micro) across_[r][0] = max_lanes(most);
+    }
+  }
+
+  void raise_line_amax() const {
+    for (int64_t r = 0; r < rows_; ++r) raise(*cast_.amax_of_line(false, row_ + r), across_[r][0]);
+    if (cast_.transposed == nullptr) return;
+    for (int64_t c = 0; c < cols_; ++c) raise(*cast_.amax_of_line(true, col_ + c), down_[0][c]);
+  }
+
+  // Gives each line the amax of all that shares its scale.
+  void widen_amax() {
+    float whole = 0;
+    for (int64_t r = 0; r < rows_; ++r) whole = larger(whole, across_[r][0]);
+    for (int64_t i = 0; i < kBlockSide; ++i) {
+      if (grid_.grain == Grain::Tile) across_[i][0] = down_[0][i] = whole;
+      if (grid_.grain == Grain::Row) {
+        across_[i][0] = *cast_.amax_of_line(false, row_ + i);
+        down_[0][i] = *cast_.amax_of_line(true, col_ + i);
+      }
+    }
+  }
+
+  template <Format format>
+  void write_data() {
+    for (int64_t r = 0; r < kBlockSide; ++r) {
+      grid_.settle(cast_.scales, row_ + r, col_, format, across_[r]);
+      if (row_ + r >= grid_.rows) continue;
+      uint8_t* out = cast_.data + (row_ + r) * grid_.cols + col_;
+      if (r >= rows_) {
+        memset(out, 0, cols_);
+        continue;
+      }
+#pragma GCC unroll 2
+      for (int64_t i = 0; i < cols_; i += kLanes) {
+        const Floats value = inf_to_nan(load<Floats>(values_[r] + i));
+        store(out + i, to_fp8<format>(value * across_[r][i / kMicroWidth]));
+      }
+    }
+  }
+
+  template <Format format>
+  void write_transposed_data() {
+    const ScaleGrid flipped = cast_.grid(true);
+    for (int64_t c = 0; c < kBlockSide; ++c) {
+      Quarters line = {down_[0][c], down_[1][c], down_[2][c], down_[3][c]};
+      flipped.settle(cast_.transposed_scales, col_ + c, row_, format, line);
+      for (int quarter = 0; quarter < kQuarters; ++quarter) down_[quarter][c] = line[quarter];
+    }
+    const int64_t all_rows = smaller<int64_t>(kBlockSide, grid_.rows - row_);
+    alignas(64) uint8_t bytes[kBlockSide * kBlockSide];
+    for (int64_t r = 0; r < rows_; ++r) {
+#pragma GCC unroll 2
+      for (int64_t i = 0; i < cols_; i += kLanes) {
+        const Floats value = inf_to_nan(load<Floats>(values_[r] + i));
+        store(bytes + r * kBlockSide + i,
+              to_fp8<format>(value * load<Floats>(down_[r / kMicroWidth] + i)));
+      }
+    }
+    memset(bytes + rows_ * kBlockSide, 0, (all_rows - rows_) * kBlockSide);
+    write_transposed<kBlockSide, kBlockSide>(
+        bytes, all_rows, cols_, cast_.transposed + col_ * grid_.rows + row_, grid_.rows);
+  }
+
+ private:
+  const BlockCast& cast_;
+  ScaleGrid grid_;
+  int64_t row_, col_, rows_, cols_;  // `rows_` leaves the padding out, and `cols_` counts it
+  // A spare row, since a producer may spill over its last vector.
+  alignas(64) float values_[kBlockSide + 1][kBlockSide];
+  // Amax at first, then scales.
+  alignas(64) Quarters across_[kBlockSide] = {};
+  alignas(64) float down_[kQuarters][kBlockSide] = {};
+};
+
+template <Format format>
+void write_tile(const BlockCast& cast, Tile& tile) {
+  if (cast.data != nullptr) tile.write_data<format>();
+  if (cast.transposed != nullptr) tile.write_transposed_data<format>();
+}
+
+}  // namespace
+
+void cast_block_tile(const BlockCast& cast, bool measuring, int64_t row, int64_t col) {
+  Tile tile(cast, row, col);
+  tile.read(measuring || cast.grain != Grain::Row);
+  if (measuring) return tile.raise_line_amax();
+  tile.widen_amax();
+  (cast.format == Format::E4M3 ? write_tile<Format::E4M3> : write_tile<Format::E5M2>)(cast, tile);
+}
+
+}  // namespace tfp8::cpu::TFP8_ISA
