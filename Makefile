@@ -25,7 +25,7 @@ lint: $(VENV)/.built $(VENV)/.test $(VENV)/.lint
 	$(BIN)/python tools/clang_tidy.py
 
 bench: $(VENV)/.built
-	for name in linear llama packed memory; do $(BIN)/python benchmarks/$$name.py || exit; done
+	$(BIN)/transformer-fp8 bench
 
 # torch goes in first, so that the build does not fetch a second copy for itself.
 $(VENV)/.torch:

@@ -37,6 +37,11 @@ FINE: Variants = {
     "MX": te.MXFP8BlockScaling(),
 }
 COMMON: Variants = {"baseline": None, "current": te.Float8CurrentScaling()}
+# Which pass a gap comes from.
+HALVES: Variants = {
+    f"current, {name} only": te.Float8CurrentScaling(override_linear_precision=high)
+    for name, high in (("forward", (False, True, True)), ("backward", (True, False, False)))
+}
 EVERY = COMMON | {"delayed": te.DelayedScaling()} | FINE
 
 
@@ -65,7 +70,8 @@ STUDIES = {
         *(3, 200, (8, 64), 1e-3, 64),
     ),
     "fine-tuning": Study(
-        EVERY | {"delayed": te.DelayedScaling(reduce_amax=False)}, 3, 20, (2, 128), 1e-4, 12
+        EVERY | {"delayed": te.DelayedScaling(reduce_amax=False)} | HALVES,
+        *(3, 20, (2, 128), 1e-4, 12),
     ),
 }
 

@@ -1,5 +1,6 @@
 """Tiny Hugging Face models, and ways to spread one over ranks."""
 
+import tokenizers
 import torch
 import torch.distributed as dist
 import transformers
@@ -60,6 +61,15 @@ def tiny(name="llama", seed=0, **options):
     kind = getattr(transformers, _MODELS[name][0])
     torch.manual_seed(seed)
     return kind(kind.config_class(**_MODELS[name][1] | options))
+
+
+def save_with_tokenizer(folder, model=None):
+    """A model folder whose tokens are characters."""
+    vocabulary = {chr(64 + code): code for code in range(VOCABULARY)}
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="@"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(folder)
+    (model or tiny()).save_pretrained(folder)
+    return folder
 
 
 def tokens(seed=0, shape=(2, 12)):

@@ -6,6 +6,7 @@ import sys
 import time
 
 import backends
+import models
 import pytest
 import torch
 import transformers
@@ -107,3 +108,32 @@ def test_a_killed_rank_stops_the_other_and_the_last_checkpoint_resumes(tmp_path)
         torchrun(*arguments, f"--output={tmp_path}")
     )
     assert [path.name for path in folder.iterdir()] == ["step-000000024"]
+
+
+def test_compare_tells_rounding_from_an_uncopied_bias():
+    result = python("examples/rounding_or_bug.py")
+    _, right, wrong = result.stdout.split("\n== ")
+    assert result.stdout.count("allclose(atol=5e-2): False") == 2
+    assert "assert_close: passes" in right
+    assert "FP8 rounding, not a bug" in right
+    assert "assert_close: the relative error" in wrong
+    assert "its bias differs" in " ".join(wrong.split())
+
+
+def test_lora_on_a_frozen_base_survives_merging_and_export(tmp_path):
+    folder, output = models.save_with_tokenizer(tmp_path / "model"), tmp_path / "out"
+    result = python("examples/finetune_lora.py", f"--model={folder}", f"--output={output}")
+    assert result.returncode == 0, result.stderr
+    assert "Wrote 14 weights in FP8" in result.stdout
+    assert int(re.search(r"keeps (\d+)% of the gain", result.stdout)[1]) >= 90
+
+
+def test_the_convergence_study_runs_and_pairs_its_seeds(tmp_path):
+    folder = models.save_with_tokenizer(tmp_path / "model")
+    options = f"--model={folder}", "--seeds=1", "--steps=2", f"--output={tmp_path}"
+    result = torchrun("benchmarks/convergence.py", *options)
+    assert result.returncode == 0, result.stderr
+    gaps = re.findall(r"^\| [^|]+ \| [\d.]+ \| ([-+][\d.]+)%", result.stdout, re.MULTILINE)
+    assert len(gaps) == 19
+    assert max(abs(float(gap)) for gap in gaps) < 0.2
+    assert (tmp_path / "convergence.png").exists()

@@ -36,7 +36,15 @@ def commands(step: str, rehearse: bool, results: Path) -> list[list[str]]:
         return [check, [*check, "--json"]]
     if step == "tests":
         return [
-            [*pytest, "tests/ops", "tests/layers", "tests/scaling", "tests/cuda/test_device.py"]
+            [
+                *pytest,
+                "tests/ops",
+                "tests/layers",
+                "tests/scaling",
+                "tests/serving",
+                "tests/diagnose",
+                "tests/cuda/test_device.py",
+            ]
         ]
     if step == "sanitizer":
         if rehearse:
@@ -70,11 +78,9 @@ def commands(step: str, rehearse: bool, results: Path) -> list[list[str]]:
         size = ["--steps=2", "--batch-size=1", "--sequence-length=16"] if rehearse else []
         example = [*torchrun, *program, "examples/train_fsdp.py", *size]
         return [[*example, f"--fsdp={n}", f"--output={results / f'fsdp{n}'}"] for n in (1, 2)]
-    small = {"linear": ["64x64x64"], "llama": ["--hidden=128", "--tokens=16"]}
-    return [
-        [*python, *program, f"benchmarks/{name}.py", *([*sizes, "--rounds=1"] if rehearse else [])]
-        for name, sizes in small.items()
-    ]
+    size = ["--quick", "--rounds=1"] if rehearse else []
+    suites = ["cast", "linear"] if rehearse else ["cast", "linear", "layer", "training", "decode"]
+    return [[*python, *program, "-m", "transformer_fp8", "bench", *suites, *size]]
 
 
 def run_step(step: str, rehearse: bool, results: Path, environment: dict[str, str]) -> str:

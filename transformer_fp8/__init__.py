@@ -1,6 +1,6 @@
 """FP8 training for PyTorch: drop-in layers with Transformer Engine's interface."""
 
-from transformer_fp8 import recipe
+from transformer_fp8 import recipe, testing
 from transformer_fp8._attention.cache import InferenceParams
 from transformer_fp8._attention.core import DotProductAttention
 from transformer_fp8._attention.multihead import MultiheadAttention
@@ -9,7 +9,11 @@ from transformer_fp8._attention.rotary import RotaryPositionEmbedding
 from transformer_fp8._attention.transformer import TransformerLayer
 from transformer_fp8._autocast import autocast, checkpoint, fp8_autocast, is_fp8_available
 from transformer_fp8._convert.convert import convert, revert
+from transformer_fp8._convert.freeze import fp8_model_init, freeze, quantized_model_init
 from transformer_fp8._convert.summary import summary
+from transformer_fp8._diagnose.compare import compare
+from transformer_fp8._diagnose.monitor import Monitor
+from transformer_fp8._export.export import export
 from transformer_fp8._layers.fused import LayerNormLinear, LayerNormMLP
 from transformer_fp8._layers.linear import Linear
 from transformer_fp8._layers.norm import LayerNorm, RMSNorm
@@ -43,6 +47,7 @@ __all__ = [
     "Linear",
     "MMParams",
     "MXFP8BlockScaling",
+    "Monitor",
     "MultiheadAttention",
     "RMSNorm",
     "Recipe",
@@ -51,14 +56,20 @@ __all__ = [
     "TransformerLayer",
     "autocast",
     "checkpoint",
+    "compare",
     "convert",
+    "export",
     "fp8_autocast",
+    "fp8_model_init",
+    "freeze",
     "is_fp8_available",
     "pack",
     "quantize",
+    "quantized_model_init",
     "recipe",
     "revert",
     "summary",
+    "testing",
     "unpack",
     "update_scales",
 ]

@@ -1,4 +1,4 @@
-"""For Hugging Face's `Trainer`, whose checkpoints would otherwise drop the delayed scales."""
+"""Callbacks for Hugging Face's `Trainer`."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ from typing import Any
 import safetensors.torch
 import transformers
 
+from transformer_fp8._diagnose.monitor import Monitor
+from transformer_fp8._layers import options
 from transformer_fp8._scaling.saving import ScalingState
 
-__all__ = ["ScalingCallback"]
+__all__ = ["MonitorCallback", "ScalingCallback"]
 
 _FILE = "fp8_scaling.safetensors"
 
@@ -40,6 +42,31 @@ class ScalingCallback(transformers.TrainerCallback):
         else:
             message = f"transformer_fp8: {path} is missing, so the delayed scales start afresh."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+class MonitorCallback(transformers.TrainerCallback):
+    """Runs a `Monitor`, and logs through `trainer` to whatever it reports to.
+
+    It logs the worst figures over all layers, or with `per_layer` every one.
+    """
+
+    def __init__(self, trainer: Any, every: int = 100, per_layer: bool = False) -> None:
+        options.check_sizes(every=every)
+        self._trainer, self._every = trainer, every
+        self._prefix = "fp8/" if per_layer else "fp8/worst/"
+
+    def on_train_begin(self, *_: Any, model: Any = None, **__: Any) -> None:
+        self._monitor = Monitor(model, self._every)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if metrics := self._monitor.step():
+            # Logging clears this flag, and the step's loss would go unlogged.
+            due = control.should_log
+            self._trainer.log({k: v for k, v in metrics.items() if k.startswith(self._prefix)})
+            control.should_log = due
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._monitor.close()
 
 
 def _folder(args: Any, state: Any) -> Path:

@@ -6,7 +6,9 @@ import argparse
 from collections.abc import Sequence
 
 from transformer_fp8 import __version__
-from transformer_fp8._cli import check
+from transformer_fp8._cli import bench, check, compare
+from transformer_fp8._cli.arguments import BadInput
+from transformer_fp8._table import printable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -15,9 +17,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="command")
-    for name, module in (("check", check),):
+    for name, module in (("check", check), ("compare", compare), ("bench", bench)):
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     options = parser.parse_args(arguments)
-    return int(options.run(options))
+    try:
+        return int(options.run(options))
+    except BadInput as error:
+        parser.exit(2, f"transformer-fp8: error: {printable(str(error))}\n")

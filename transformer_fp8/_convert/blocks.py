@@ -91,6 +91,8 @@ def _obstacle(
             return f"{name} is not a plain converted Linear"
         if _watched(linear):
             return f"{name} has hooks"
+        if linear._frozen_dtype is not None:
+            return f"{name} is frozen, at a scale of its own"
         if linear._scaling.gathers_fp8:
             return f"{name} is gathered in FP8, at a scale of its own"
     kinds = [

@@ -11,6 +11,7 @@ from torch import nn
 
 from transformer_fp8._convert import blocks, classes, gathering, selection
 from transformer_fp8._convert.summary import summary
+from transformer_fp8._layers import frozen
 from transformer_fp8._layers.base import Fp8Module
 from transformer_fp8._layers.linear import Linear
 from transformer_fp8._parallel import all_gather
@@ -60,6 +61,10 @@ def convert(
     skipped = _skipped(skip, layers)
     chosen = {name: m for name, m, reason in layers if reason is None and id(m) not in skipped}
     gathering.check_reversible((name, module) for name, module, _ in layers)
+    for name, module in chosen.items():
+        is_frozen = isinstance(module, Fp8Module) and module._frozen_dtype is not None
+        if is_frozen and frozen.uses_tiles(recipes[id(module)]) != frozen.holds_tiles(module):
+            raise ValueError(f"{name} was frozen with other scales than {recipes[id(module)]} uses")
     if fp8_all_gather:
         gathering.check(chosen, recipes, fp8_eval)
     for name, module, reason in layers:
@@ -89,7 +94,7 @@ def convert(
 
 
 def revert(model: Model) -> Model:
-    """Undoes `convert`, in place, and returns the model."""
+    """Undoes `convert` and `freeze`, in place, and returns the model."""
     gathering.check_reversible(model.named_modules())
     blocks.set_fused(model, False)
     for module in model.modules():
@@ -125,7 +130,7 @@ def _skipped(skip: Skip, layers: Layers) -> set[int]:
 
 
 def _recipes(given: Any, group: str | None, layers: Layers) -> dict[int, Recipe]:
-    default = Float8CurrentScaling() if group is None else DelayedScaling()
+    default: Recipe = Float8CurrentScaling() if group is None else DelayedScaling()
     if not isinstance(given, Mapping):
         _check_recipe(given, "recipe")
         given, default = {}, given or default
@@ -150,12 +155,14 @@ def _swap(name: str, module: Any) -> Fp8Module:
     stock: Any = type(module)
     classes.set_class(module, classes.combined(stock, ours))
     vars(module)["_fp8_before"] = (stock, ours, None)
-    module._start_scaling(1, None, name)
+    module._start_scaling(None, name)
     swapped: Fp8Module = module
     return swapped
 
 
 def _restore(module: Any) -> None:
+    if isinstance(module, Fp8Module) and module._frozen_dtype is not None:
+        frozen.thaw(module)
     if "_fp8_before" not in vars(module):
         return
     if module._scaling.gathers_fp8:

@@ -47,6 +47,8 @@ def check(layers: dict[str, Any], recipes: dict[int, Recipe], fp8_eval: bool) ->
             raise NotImplementedError(
                 f"fp8_all_gather=True needs plain linear layers, but {name} is a {module}"
             )
+        if not module.weight.is_floating_point():
+            raise ValueError(f"{name} is frozen, and is gathered as bytes without fp8_all_gather")
         if hasattr(module.weight, "placements"):
             raise ValueError(
                 f"{name} is already sharded: convert with fp8_all_gather=True before sharding"

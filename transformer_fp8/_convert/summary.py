@@ -95,6 +95,7 @@ def _status(module: nn.Module, reason: str | None, others_ran: bool) -> tuple[bo
     if scaling.recipe is None:
         return False, "no recipe of its own: FP8 only inside fp8_autocast"
     note = repr(scaling.recipe) + ("" if scaling.fp8_eval else ", training only")
+    note += "" if module._frozen_dtype is None else ", frozen"
     return True, note + (", not called so far" if others_ran and not scaling.log else "")
 
 

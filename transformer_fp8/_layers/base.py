@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from transformer_fp8 import _plan
 from transformer_fp8._extension import ops
+from transformer_fp8._layers import frozen
 from transformer_fp8._parallel import all_gather
 from transformer_fp8._scaling import meta, saving
 from transformer_fp8._scaling.layer import Call, Scaling
@@ -35,12 +37,24 @@ class TeModule(nn.Module):
 class Fp8Module(TeModule):
     # Class-level defaults: a converted module never ran our __init__.
     fuse_wgrad_accumulation = False
+    _flipped = False  # the weight is stored as [in, out]
+    _frozen_dtype: torch.dtype | None = None  # what a frozen weight would be widened to
     _scaling: Scaling
 
-    def _start_scaling(self, products: int, recipe: Recipe | None, name: str | None) -> None:
+    def _weight_names(self) -> list[list[str]]:
+        """For each product, the parameters that are stacked to make its weight."""
+        return [["weight"]]
+
+    def _finish_building(self, recipe: Recipe | None, name: str | None) -> None:
+        self._start_scaling(recipe, name)
+        if frozen.building.enabled:
+            recipe = recipe or frozen.building.recipe
+            frozen.freeze(self, frozen.uses_tiles(recipe), frozen.has_power_of_two(recipe))
+
+    def _start_scaling(self, recipe: Recipe | None, name: str | None) -> None:
         _check_recipe(recipe, "recipe")
         shapes = [tuple(parameter.shape) for parameter in self.parameters(recurse=False)]
-        self._scaling = Scaling(products, f"{name}{shapes}")
+        self._scaling = Scaling(len(self._weight_names()), f"{name}{shapes}")
         self._scaling.recipe = recipe
         self._scaling.attach(self)
 
@@ -63,9 +77,12 @@ class Fp8Module(TeModule):
         index: int = 0,
     ) -> tuple[Any, ...]:
         """The operator arguments for this module's product number `index`."""
-        state = call.state[index * _plan.OPERANDS : (index + 1) * _plan.OPERANDS]
+        own = slice(index * _plan.OPERANDS, (index + 1) * _plan.OPERANDS)
+        state = call.state[own]
         cast: list[Tensor] = []
-        if isinstance(weights[0], all_gather.GatheredWeight):
+        if self._frozen_dtype is not None:
+            cast = frozen.operands(self, call.fields, weights, index)
+        elif isinstance(weights[0], all_gather.GatheredWeight):
             if _plan.grain(call.fields, _plan.WEIGHT) != _plan.TENSOR:
                 raise ValueError(
                     f"{self._scaling.latest_recipe} needs weights in high precision, but "
@@ -76,6 +93,8 @@ class Fp8Module(TeModule):
             _warn_not_sharded()
         elif is_first_microbatch is not None and not torch.compiler.is_compiling():
             cast = self._cached_cast(call, state, weights, is_first_microbatch, index)
+        if self._scaling.tallies and torch.is_grad_enabled():
+            state = state + self._scaling.tallies_on(weights[0].device)[own]
         main_grad = _main_grad(weights) if self.fuse_wgrad_accumulation else None
         plan = (*call.fields, int(bool(is_first_microbatch)))
         return plan, weights, biases, state, cast, main_grad
@@ -104,7 +123,9 @@ class Fp8Module(TeModule):
         return cache[index][1]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        super()._apply(fn, recurse)
+        is_frozen = self._frozen_dtype is not None
+        with frozen.keeping_dtypes(self, fn) if is_frozen else contextlib.nullcontext():
+            super()._apply(fn, recurse)
         self._scaling.weight_casts.clear()
         self._scaling.follow_owner()
         return self
@@ -122,9 +143,10 @@ class Fp8Module(TeModule):
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, local_metadata: Any, *report: Any
     ) -> None:
-        super()._load_from_state_dict(state_dict, prefix, local_metadata, *report)
-        self._scaling.follow_owner()
         try:
+            frozen.prepare_load(self, state_dict, prefix)
+            super()._load_from_state_dict(state_dict, prefix, local_metadata, *report)
+            self._scaling.follow_owner()
             saving.read_metadata(self._scaling, local_metadata, prefix[:-1])
         except ValueError as error:
             report[-1].append(str(error))

@@ -9,7 +9,7 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from transformer_fp8._extension import ops
-from transformer_fp8._layers import options
+from transformer_fp8._layers import frozen, options
 from transformer_fp8._layers.base import Fp8Module
 from transformer_fp8._layers.linear import InitMethod, Projection, Split, joined, listed
 from transformer_fp8._layers.norm import LeadingNorm
@@ -83,11 +83,12 @@ class LayerNormLinear(Projection, LeadingNorm):
             in_features, options.split_sizes(parameters_split, out_features), bias, factory
         )
         self.reset_parameters()
-        self._start_scaling(1, recipe, name)
+        self._finish_building(recipe, name)
 
     def reset_parameters(self) -> None:
         self._reset_norm()
-        _initialise(*self._parts(), self._init_method)
+        with frozen.thawed(self):
+            _initialise(*self._parts(), self._init_method)
 
     def forward(
         self,
@@ -170,18 +171,26 @@ class LayerNormMLP(Fp8Module, LeadingNorm):
         self.fc2_weight = parameter(hidden_size, ffn_hidden_size)
         self.register_parameter("fc2_bias", parameter(hidden_size) if bias else None)
         self.reset_parameters()
-        self._start_scaling(2, recipe, name)
+        self._finish_building(recipe, name)
+
+    def _weight_names(self) -> list[list[str]]:
+        return [["fc1_weight"], ["fc2_weight"]]
 
     def reset_parameters(self) -> None:
         self._reset_norm()
-        _initialise([self.fc1_weight], listed(self.fc1_bias), self._init_methods[0])
-        _initialise([self.fc2_weight], listed(self.fc2_bias), self._init_methods[1])
+        with frozen.thawed(self):
+            _initialise([self.fc1_weight], listed(self.fc1_bias), self._init_methods[0])
+            _initialise([self.fc2_weight], listed(self.fc2_bias), self._init_methods[1])
+
+    def _activation(self) -> tuple[int, bool]:
+        """Its number, and whether it is gated."""
+        name = self.activation
+        return ACTIVATIONS.index(_GATED.get(name, name)), name in _GATED
 
     def forward(
         self, inp: Tensor, is_first_microbatch: bool | None = None, *, _keep: Tensor | None = None
     ) -> Any:
         call = self._scaling.plan(inp, self.training) or FP8_OFF
-        kind = ACTIVATIONS.index(_GATED.get(self.activation, self.activation))
 
         # Reads the parameters each time, since FSDP may swap them before a recomputation.
         def run(input: Tensor) -> Any:
@@ -191,7 +200,7 @@ class LayerNormMLP(Fp8Module, LeadingNorm):
             )
             second = self._product(call, [self.fc2_weight], last_bias, is_first_microbatch, index=1)
             return ops.mlp.default(
-                input, *self._norm(), kind, self.activation in _GATED, *first, *second, _keep
+                input, *self._norm(), *self._activation(), *first, *second, _keep
             )
 
         outputs = (

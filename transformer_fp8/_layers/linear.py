@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from transformer_fp8._extension import ops
-from transformer_fp8._layers import options
+from transformer_fp8._layers import frozen, options
 from transformer_fp8._layers.base import Fp8Module
 from transformer_fp8._scaling.layer import FP8_OFF, Call
 from transformer_fp8.recipe import Recipe
@@ -38,6 +38,9 @@ class Projection(Fp8Module):
         for prefix, rows in sizes.items():
             offset = nn.Parameter(torch.empty(rows, **factory)) if bias else None
             self.register_parameter(f"{prefix}bias", offset)
+
+    def _weight_names(self) -> list[list[str]]:
+        return [[prefix + "weight" for prefix in self._prefixes]]
 
     def _parts(self) -> tuple[list[Tensor], list[Tensor]]:
         weights = [getattr(self, prefix + "weight") for prefix in self._prefixes]
@@ -92,9 +95,13 @@ class Linear(Projection, nn.Linear):
         sizes = options.split_sizes(parameters_split, out_features)
         self._register_parts(in_features, sizes, bias, factory)
         self.reset_parameters()
-        self._start_scaling(1, recipe, name)
+        self._finish_building(recipe, name)
 
     def reset_parameters(self) -> None:
+        with frozen.thawed(self):
+            self._initialise()
+
+    def _initialise(self) -> None:
         if self._init_method is None and self._prefixes == ("",):
             return nn.Linear.reset_parameters(self)
         weights, biases = self._parts()
@@ -128,6 +135,7 @@ class Linear(Projection, nn.Linear):
             and len(weights) == 1
             and not self.fuse_wgrad_accumulation
             and _keep is None
+            and self._frozen_dtype is None
         ):
             output = F.linear(input, weights[0], joined(added))
         elif hasattr(weights[0], "placements"):

@@ -51,6 +51,7 @@ class Scaling:
         self.log = regions.CallLog()
         self.latest_recipe: Recipe | None = None
         self.weight_casts: dict[int, tuple[object, list[Tensor]]] = {}
+        self.tallies: list[Tensor] = []  # one for each operand, while somebody watches the casts
         self.calls_since_update = 0
         self._owner: weakref.ref[nn.Module] | None = None
 
@@ -132,6 +133,18 @@ class Scaling:
             width = _plan.RECORD_SIZE + recipe.amax_history_len
             if self.rows is None or self.rows.shape[1] <= width:
                 self.bind(recipe, group or self.group, None)
+
+    def start_tallies(self, device: torch.device) -> None:
+        self.tallies = [
+            torch.zeros(_plan.TALLY_SIZE, dtype=torch.float64, device=device)
+            for _ in range(self.products * _plan.OPERANDS)
+        ]
+
+    def tallies_on(self, device: torch.device) -> list[Tensor]:
+        """An offloaded weight is used on another device than it rests on."""
+        if self.tallies[0].device != device:
+            self.start_tallies(device)
+        return self.tallies
 
     def plan(self, input: Tensor, training: bool) -> Call | None:
         """How this call runs. None means that FP8 is off."""

@@ -1,0 +1,117 @@
+"""Fine-tunes with LoRA on a frozen FP8 base, merges, exports in FP8 and generates.
+
+It needs peft and accelerate, and downloads HuggingFaceTB/SmolLM2-135M unless given --model.
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import transformers
+from torch import Tensor
+from tqdm import tqdm
+
+import transformer_fp8 as te
+from transformer_fp8.utils import baseline_dtype, read_text
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+LENGTH = 128
+
+
+def parse_arguments() -> tuple[argparse.Namespace, Any, Tensor]:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="hub name or folder")
+    parser.add_argument("--text", type=Path, help="default: Python's help topics")
+    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--prompt", default='The "with" statement is used to')
+    parser.add_argument("--output", type=Path, default=Path("runs/lora-fp8"))
+    options = parser.parse_args()
+    if options.steps < 1:
+        parser.error(f"--steps must be at least 1, not {options.steps}")
+    if options.output.exists():
+        parser.error(f"{str(options.output)!r} exists: remove it, or pass another --output")
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+        tokens = torch.tensor(tokenizer(read_text(options.text), verbose=False).input_ids)
+    except (OSError, ValueError) as error:
+        parser.error(str(error).partition("\n")[0])
+    if len(tokens) < 10 * LENGTH:
+        parser.error(f"the text is too short: {len(tokens)} tokens, and {10 * LENGTH} are needed")
+    return options, tokenizer, tokens[: len(tokens) // LENGTH * LENGTH].view(-1, LENGTH).to(DEVICE)
+
+
+def load(name: object, dtype: torch.dtype) -> Any:
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=DEVICE)
+
+
+@torch.no_grad()
+def evaluate(model: Any, rows: Tensor) -> float:
+    model.eval()
+    return sum(model(part, labels=part).loss.item() * len(part) for part in rows.split(4)) / len(
+        rows
+    )
+
+
+def train(model: Any, rows: Tensor, steps: int) -> None:
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-3)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
+    model.train()
+    for _ in tqdm(range(steps), "training"):
+        batch = rows[torch.randint(len(rows), (2,))]
+        model(batch, labels=batch, use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+
+
+def main() -> None:
+    options, tokenizer, rows = parse_arguments()
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(0)
+    held_out = len(rows) // 10
+    training, validation = rows[:-held_out], rows[-held_out:][:: math.ceil(held_out / 32)]
+    dtype = baseline_dtype(DEVICE)
+
+    # The original, and an untuned export to measure the gain against.
+    base = load(options.model, dtype)
+    original = evaluate(base, validation)
+    with tempfile.TemporaryDirectory() as folder:
+        te.export(base, folder)
+        untuned = evaluate(load(folder, dtype), validation)
+
+    # Only the adapters train, and the base's linear weights take a byte each.
+    before = evaluate(te.freeze(base), validation)
+    print(f"{dtype}: freezing changes perplexity by {math.exp(before - original) - 1:+.1%}")
+    tuned = peft.get_peft_model(base, peft.LoraConfig(r=16, target_modules="all-linear"))
+    train(tuned, training, options.steps)
+    after = evaluate(tuned, validation)
+
+    # Into the original weights: FP8's steps are so coarse that they would erase most of the update.
+    with tempfile.TemporaryDirectory() as folder:
+        tuned.save_pretrained(folder)
+        del tuned, base
+        merged = peft.PeftModel.from_pretrained(
+            load(options.model, dtype), folder
+        ).merge_and_unload()
+    print(te.export(merged, options.output))
+    tokenizer.save_pretrained(options.output)
+    del merged
+
+    # From here on it is stock transformers.
+    served = load(options.output, dtype)
+    final = evaluate(served, validation)
+    print(f"validation loss on the frozen base: {before:.4f} before, {after:.4f} after")
+    print(f"validation loss of the exports: {untuned:.4f} untuned, {final:.4f} tuned")
+    print(f"the export keeps {(untuned - final) / (before - after):.0%} of the gain")
+    prompt = tokenizer(options.prompt, return_tensors="pt").to(DEVICE)
+    print(tokenizer.decode(served.generate(**prompt, max_new_tokens=30, do_sample=False)[0]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The benchmarks behind `transformer-fp8 bench`."""

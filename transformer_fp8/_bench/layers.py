@@ -1,0 +1,257 @@
+"""Cases for casts and single layers."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import transformer_fp8 as te
+from transformer_fp8 import _plan
+from transformer_fp8._bench import rivals
+from transformer_fp8._bench.harness import Case, Machine, Rival, Work
+from transformer_fp8._cli.arguments import RECIPES
+from transformer_fp8._extension import ops
+
+Shape = tuple[int, ...]
+PER_TENSOR = ("current", "delayed")
+
+
+def shapes(machine: Machine, cpu: Sequence[Shape], gpu: Sequence[Shape]) -> list[Shape]:
+    chosen = cpu if machine.device.type == "cpu" else gpu
+    return [tuple(max(min(16, n), n // machine.shrink) for n in shape) for shape in chosen]
+
+
+def label(shape: Shape) -> str:
+    return " x ".join(map(str, shape))
+
+
+def cast(machine: Machine) -> Iterator[Case]:
+    for shape in shapes(machine, [(4096, 4096), (4099, 4001)], [(32768, 4096), (4099, 4001)]):
+        values = torch.randn(shape, dtype=torch.bfloat16)
+        state, target = torch.tensor([1 / 64, 64, 0, 1]), torch.empty_like(values)
+        delayed = partial(ops.cast_recording, [values], (_plan.E4M3, _plan.GUARDED, 0, 0), state)
+        blocks = partial(ops.cast_blocks, [values], _plan.E4M3, transposed=True)
+        works: dict[str, tuple[Work, int]] = {
+            "copy": (partial(target.copy_, values), 4),
+            "delayed, with amax": (delayed, 3),
+            "delayed, both layouts": (partial(delayed, transposed=True), 4),
+            "current, both layouts": (
+                partial(ops.cast, [values], (0, 0, 0, 0), transposed=True),
+                6,
+            ),
+            "row, both layouts": (partial(blocks, _plan.ROW), 6),
+            "block, both layouts": (partial(blocks, _plan.BLOCK), 4),
+            "mx, both layouts": (partial(blocks, _plan.MICRO), 4),
+        }
+        field = {
+            name: Rival(partial(_given, work), size * values.numel())
+            for name, (work, size) in works.items()
+        }
+        yield Case(f"{label(shape)} BF16 to E4M3", field)
+
+
+def _given(work: Work) -> Work:
+    return work
+
+
+def _training(
+    machine: Machine,
+    stock: nn.Module,
+    layer_of: Callable[..., nn.Module],
+    shape: Shape,
+    outputs: int,
+    recipes: tuple[str, ...],
+    others: str,
+) -> dict[str, Rival]:
+    """`layer_of(library, **options)` builds our layer, or Transformer Engine's."""
+    input = torch.randn(shape, dtype=machine.dtype)
+    grad = torch.randn(*shape[:-1], outputs, dtype=machine.dtype)
+    layer_of = partial(layer_of, params_dtype=machine.dtype)
+
+    def ours(name: str) -> Work:
+        return rivals.step(layer_of(te, recipe=RECIPES[name]), input, grad)
+
+    field = {"baseline": Rival(partial(rivals.step, stock.to(machine.dtype), input, grad))}
+    field |= {name: Rival(partial(ours, name)) for name in recipes}
+    if others != "none":
+        field |= rivals.others(stock, input, grad, layer_of, others == "all")
+    return field
+
+
+def linear_case(
+    machine: Machine, shape: Shape, recipes: tuple[str, ...] = tuple(RECIPES), others: str = "all"
+) -> Case:
+    tokens, width, outputs = shape
+
+    def layer_of(library: Any, **options: Any) -> Any:
+        return library.Linear(width, outputs, **options)
+
+    stock = nn.Linear(width, outputs)
+    field = _training(machine, stock, layer_of, shape[:2], outputs, recipes, others)
+    return Case(label(shape), field, 6 * tokens * width * outputs)
+
+
+def linear(machine: Machine) -> Iterator[Case]:
+    ends: list[Shape] = [(1001, 1003, 1005), (16, 16, 16)]
+    cpu: list[Shape] = [(2048, 1024, 4096), (512, 768, 768)]
+    for shape in shapes(machine, cpu, [(15872, 4096, 16384), (8192, 14336, 4096)]):
+        yield linear_case(machine, shape)
+    for shape in shapes(machine, ends, ends):
+        yield linear_case(machine, shape, others="eager")
+
+
+def break_even(machine: Machine) -> Iterator[Case]:
+    cpu, gpu = ([(2**power,) * 3 for power in range(first, first + 5)] for first in (7, 9))
+    for shape in dict.fromkeys(shapes(machine, cpu, gpu)):
+        yield linear_case(machine, shape, PER_TENSOR, "none")
+
+
+class _LlamaMlp(nn.Module):
+    def __init__(self, hidden: int, ffn: int) -> None:
+        super().__init__()
+        self.norm = nn.RMSNorm(hidden)
+        self.gate, self.up = (nn.Linear(hidden, ffn, False) for _ in range(2))
+        self.down = nn.Linear(ffn, hidden, False)
+
+    def forward(self, input: Tensor) -> Any:
+        input = self.norm(input)
+        return self.down(F.silu(self.gate(input)) * self.up(input))
+
+
+def _mlp_of(hidden: int, ffn: int, library: Any, **options: Any) -> Any:
+    return library.LayerNormMLP(
+        hidden, ffn, bias=False, normalization="RMSNorm", activation="swiglu", **options
+    )
+
+
+def mlp(machine: Machine) -> Iterator[Case]:
+    ragged = (501, 1003, 2731)
+    for shape in shapes(machine, [(512, 1024, 3584), ragged], [(8192, 4096, 14336), ragged]):
+        tokens, hidden, ffn = shape
+        ours, stock = partial(_mlp_of, hidden, ffn), _LlamaMlp(hidden, ffn)
+        others = "eager" if machine.device.type == "cpu" else "all"
+        field = _training(machine, stock, ours, shape[:2], hidden, PER_TENSOR, others)
+        yield Case(f"SwiGLU, {label(shape)}", field, 18 * tokens * hidden * ffn)
+
+
+class _CausalLayer(nn.Module):
+    """PyTorch's own has a joint QKV weight that torchao would not reach."""
+
+    def __init__(self, hidden: int, ffn: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Sequential(nn.LayerNorm(hidden), nn.Linear(hidden, 3 * hidden))
+        self.proj = nn.Linear(hidden, hidden)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(hidden), nn.Linear(hidden, ffn), nn.GELU("tanh"), nn.Linear(ffn, hidden)
+        )
+
+    def forward(self, input: Tensor) -> Any:
+        query, key, value = (
+            self.qkv(input).unflatten(-1, (3, self.heads, -1)).permute(2, 1, 3, 0, 4)
+        )
+        mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        hidden = input + self.proj(mixed.permute(2, 0, 1, 3).flatten(2))
+        return hidden + self.mlp(hidden)
+
+
+def _layer_of(hidden: int, ffn: int, heads: int, library: Any, **options: Any) -> Any:
+    return library.TransformerLayer(
+        hidden, ffn, heads, hidden_dropout=0, attention_dropout=0, **options
+    )
+
+
+def layer(machine: Machine) -> Iterator[Case]:
+    cpu: list[Shape] = [(256, 2, 1024, 4096), (167, 3, 1000, 2731)]
+    for shape in shapes(machine, cpu, [(2048, 8, 4096, 16384), (1001, 3, 4000, 10923)]):
+        length, batch, hidden, ffn = shape
+        heads = max(count for count in range(1, max(2, hidden // 125 + 1)) if hidden % count == 0)
+        ours, stock = partial(_layer_of, hidden, ffn, heads), _CausalLayer(hidden, ffn, heads)
+        others = "eager" if machine.device.type == "cpu" else "all"
+        field = _training(machine, stock, ours, shape[:3], hidden, PER_TENSOR, others)
+        flops = 6 * length * batch * hidden * (4 * hidden + 2 * ffn + length)
+        yield Case(f"{batch} x {length} tokens, hidden {hidden}, MLP {ffn}", field, flops)
+
+
+def growth(machine: Machine) -> Iterator[Case]:
+    ((tokens, hidden),) = shapes(machine, [(512, 512)], [(4096, 2048)])
+
+    def stack(tokens: int, depth: int) -> Work:
+        options = {"recipe": RECIPES["delayed"], "params_dtype": machine.dtype}
+        model = nn.Sequential(*(_mlp_of(hidden, 3 * hidden, te, **options) for _ in range(depth)))
+        input, grad = (torch.randn(tokens, hidden, dtype=machine.dtype) for _ in range(2))
+        return rivals.step(model, input, grad)
+
+    sizes = {
+        "baseline": (tokens, 1),
+        "10 x the tokens": (10 * tokens, 1),
+        "10 x the layers": (tokens, 10),
+    }
+    field = {name: Rival(partial(stack, *size)) for name, size in sizes.items()}
+    yield Case(f"one FP8 LayerNormMLP, {tokens} tokens, hidden {hidden}", field)
+
+
+def decode(machine: Machine) -> Iterator[Case]:
+    """Against BF16, whatever trains faster. Several copies take turns, so none stays in cache."""
+    ((width, outputs),) = shapes(machine, [(4096, 11008)], [(4096, 11008)])
+    first = nn.Linear(width, outputs, False, dtype=torch.bfloat16)
+    stock = nn.ModuleList(copy.deepcopy(first) for _ in range(8))
+    stored: dict[str, Any] = {"BF16": lambda: stock}
+    for name in ("current", "block"):
+        model = te.freeze(copy.deepcopy(stock), RECIPES[name])
+        stored[f"frozen, {name}"] = partial(_given, model)
+    if rivals.installed("torchao"):
+        stored["torchao"] = lambda: rivals.torchao_inference(copy.deepcopy(stock))
+
+    def turns(build: Any, tokens: int) -> Work:
+        layers, input = itertools.cycle(build()), torch.randn(tokens, width, dtype=torch.bfloat16)
+        return torch.no_grad()(lambda: next(layers)(input))
+
+    for tokens in (1, 4, 16):
+        field = {
+            name: Rival(
+                partial(turns, build, tokens),
+                width * outputs * (2 if name == "BF16" else 1),
+                name == "torchao",
+            )
+            for name, build in stored.items()
+        }
+        yield Case(label((tokens, width, outputs)), field, 2 * tokens * width * outputs)
+
+
+def packed(machine: Machine) -> Iterator[Case]:
+    ((batch, hidden),) = shapes(machine, [(8, 768)], [(256, 768)])
+    bert = {
+        "self_attn_mask_type": "padding",
+        "output_layernorm": True,
+        "apply_residual_connection_post_layernorm": True,
+        "params_dtype": machine.dtype,
+        "recipe": RECIPES["current"],
+    }
+    # Evenly spread lengths whose mean is 64, the longest nearly filling the batch.
+    mask = torch.arange(128) >= torch.linspace(1, 127, batch).round()[:, None]
+    input = torch.randn(batch, 128, hidden, dtype=machine.dtype)
+
+    def stack(format: str) -> Work:
+        build = partial(_layer_of, hidden, 4 * hidden, 12, te, attn_input_format=format, **bert)
+        layers = [build().eval() for _ in range(12)]
+
+        @torch.no_grad()
+        def run() -> object:
+            tokens, packing = te.pack(input, mask) if format == "thd" else (input, None)
+            options = packing.kwargs if packing else {"attention_mask": mask[:, None, None]}
+            for block in layers:
+                tokens = block(tokens, **options)
+            return te.unpack(tokens, packing) if packing else tokens
+
+        return run
+
+    field = {"padded": Rival(partial(stack, "bshd")), "packed": Rival(partial(stack, "thd"))}
+    yield Case(f"12 BERT layers in FP8, {batch} x 128 tokens, half of them padding", field)

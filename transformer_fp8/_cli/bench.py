@@ -1,0 +1,113 @@
+"""Time our layers beside stock PyTorch, and torchao and Transformer Engine if installed."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from transformer_fp8._baseline import baseline_dtype
+from transformer_fp8._bench import layers, models, output, rivals
+from transformer_fp8._bench.harness import Machine
+from transformer_fp8._cli.arguments import BadInput, output_file, positive
+from transformer_fp8._cli.device import add_device_option, facts
+
+_TIMED = {
+    "cast": layers.cast,
+    "linear": layers.linear,
+    "mlp": layers.mlp,
+    "layer": layers.layer,
+    "training": models.training,
+    "decode": layers.decode,
+    "generate": models.generate,
+    "packed": layers.packed,
+    "growth": layers.growth,
+    "break-even": layers.break_even,
+}
+_SUITES = (*_TIMED, "saved")
+_NEED_TRANSFORMERS = ("training", "generate", "saved")
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    if len(sizes := text.split("x")) != 3:
+        raise argparse.ArgumentTypeError(f"must look like 512x768x3072, not {text!r}")
+    return tuple(map(positive, sizes))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(_SUITES)} (default: all)")
+    add("--shape", type=_shape, action="append", metavar="TOKENSxINxOUT", help="of your own Linear")
+    add("--rounds", type=positive, default=7, help="samples of each rival (default: 7)")
+    add("--quick", action="store_true", help="a sixteenth of each size: a check, not a measurement")
+    add("--json", action="store_true", help="print JSON instead of tables")
+    add("--plot", type=output_file, metavar="FILE", help="also write a .png, .svg or .pdf")
+    add_device_option(parser)
+
+
+def _chosen(options: argparse.Namespace) -> tuple[list[str], list[str]]:
+    """The suites to run, and those that lack a package."""
+    if unknown := [name for name in options.suites if name not in _SUITES]:
+        raise BadInput(f"unknown suite {unknown[0]!r}: choose from {', '.join(_SUITES)}")
+    if options.plot and options.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise BadInput(f"--plot must end in .png, .svg or .pdf, not {str(options.plot)!r}")
+    if options.plot and not rivals.installed("matplotlib"):
+        raise BadInput("--plot needs matplotlib")
+    suites = list(dict.fromkeys(options.suites or (() if options.shape else _SUITES)))
+    lacking = [
+        s for s in suites if s in _NEED_TRANSFORMERS and not rivals.installed("transformers")
+    ]
+    if lacking and options.suites:
+        raise BadInput(f"the suite {lacking[0]!r} needs transformers")
+    return [suite for suite in suites if suite not in lacking], lacking
+
+
+def _results(machine: Machine, suites: list[str], shapes: list[Any]) -> Iterator[output.Result]:
+    for case in machine.on_device(layers.linear_case(machine, shape) for shape in shapes):
+        yield {"suite": "linear", "title": case.title, "rows": machine.race(case)}
+    for suite in suites:
+        torch.manual_seed(0)
+        for case in machine.on_device(_TIMED[suite](machine) if suite in _TIMED else ()):
+            yield {"suite": suite, "title": case.title, "rows": machine.race(case)}
+        for title, sizes in machine.on_device(models.saved(machine) if suite == "saved" else ()):
+            rows = [{"name": name, "saved_bytes": size} for name, size in sizes.items()]
+            yield {"suite": suite, "title": title, "rows": rows}
+
+
+def run(options: argparse.Namespace) -> int:
+    def say(text: str) -> None:
+        if not options.json:
+            print(text, flush=True)
+
+    suites, lacking = _chosen(options)
+    device: torch.device = options.device
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    machine = Machine(device, baseline_dtype(device), options.rounds, 16 if options.quick else 1)
+    machine.measure_roofline()
+    about = facts(device) | {
+        "threads": torch.get_num_threads(),
+        "baseline": str(machine.dtype),
+        "roofline_gflops": round(machine.flops / 1e9, 1),
+        "roofline_gb_per_s": round(machine.bandwidth / 1e9, 1),
+    }
+    if lacking:
+        about["left_out"] = f"{', '.join(lacking)}, which need transformers"
+    say("\n".join(f"{name + ':':<20}{value}" for name, value in about.items()))
+
+    results = []
+    for result in _results(machine, suites, options.shape or []):
+        results.append(result)
+        say(f"\n{output.text(result)}")
+    if sweep := [result for result in results if result["suite"] == "break-even"]:
+        about["break_even"] = shape = output.break_even(sweep)
+        never = f"does not break even up to {sweep[-1]['title']}"
+        say(f"\nFP8 {f'breaks even from {shape}' if shape else never}.")
+    if options.json:
+        print(json.dumps(about | {"results": results}))
+    if options.plot:
+        output.plot(results, options.plot)
+    return 0

@@ -1,0 +1,1 @@
+"""Telling rounding from a bug."""

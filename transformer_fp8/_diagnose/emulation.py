@@ -1,0 +1,130 @@
+"""What a recipe should do to a layer: portable casts of the reference's weights, and ATen."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from transformer_fp8 import _plan
+from transformer_fp8._convert import selection
+from transformer_fp8._extension import ops
+from transformer_fp8._layers import frozen
+from transformer_fp8._layers.base import Fp8Module
+from transformer_fp8._layers.fused import LayerNormMLP
+from transformer_fp8._layers.norm import LeadingNorm
+from transformer_fp8.recipe import Recipe
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": lambda x: F.gelu(x, approximate="tanh"),
+    "gelu_exact": F.gelu,
+    "qgelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "silu": F.silu,
+    "relu": F.relu,
+    "srelu": lambda x: F.relu(x).square(),
+    "sigmoid": torch.sigmoid,
+}
+
+
+def holds_product(module: nn.Module) -> bool:
+    return isinstance(module, Fp8Module) or selection.stock_base(module) is not None
+
+
+def weight_names(module: nn.Module) -> list[list[str]]:
+    return module._weight_names() if isinstance(module, Fp8Module) else [["weight"]]
+
+
+def is_flipped(module: nn.Module) -> bool:
+    return selection.stock_base(module) not in (None, nn.Linear)
+
+
+def seen(values: Tensor, recipe: Recipe, operand: int, scale: float | None = None) -> Tensor:
+    """What a product that contracts the last axis sees of `values`."""
+    grain = _plan.grain(recipe._fields, operand)
+    rule = _plan.rule(recipe._fields, operand)
+    result: Tensor = ops.emulate(values, rule, grain, None if grain else scale)
+    return result
+
+
+@dataclass
+class Emulation:
+    """`scales` replaces fresh per-tensor scales. Both it and `operands` go by an operand's position
+    in the layer's scaling state."""
+
+    recipe: Recipe
+    dtype: torch.dtype
+    scales: dict[int, float] = field(default_factory=dict)
+    operands: dict[int, Tensor] = field(default_factory=dict)
+    _casts: dict[tuple[int, bool], Tensor] = field(default_factory=dict)
+
+    def cast(self, position: int, transposed: bool) -> Tensor:
+        operand = position % _plan.OPERANDS
+        if transposed and _plan.grain(self.recipe._fields, operand) in (_plan.TENSOR, _plan.TILE):
+            return self.cast(position, False).t()
+        if (position, transposed) not in self._casts:
+            values = self.operands[position].t() if transposed else self.operands[position]
+            self._casts[position, transposed] = seen(
+                values, self.recipe, operand, self.scales.get(position)
+            )
+        return self._casts[position, transposed]
+
+    def multiply(self, product: int, *sides: tuple[int, bool]) -> Tensor:
+        if self.recipe.override_linear_precision[product]:
+            left, right = (
+                self.operands[at].t() if flip else self.operands[at] for at, flip in sides
+            )
+        else:
+            left, right = (self.cast(*side) for side in sides)
+        return left @ right.t()
+
+    def run(self, layer: Any, input: Tensor, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The output, the input's gradient and all the weights' gradients, flattened."""
+        leaves = [input.detach().float().requires_grad_()]
+        hidden = leaves[0]
+        if isinstance(layer, LeadingNorm):
+            gain, shift, *options, _ = layer._norm()
+            hidden = ops.norm(
+                hidden, gain.detach(), None if shift is None else shift.detach(), *options
+            )
+        groups = weight_names(layer)
+        for index, names in enumerate(groups):
+            if index and isinstance(layer, LayerNormMLP):
+                kind, gated = layer._activation()
+                hidden, *factor = hidden.chunk(1 + gated, -1)
+                hidden = _ACTIVATIONS[_plan.ACTIVATIONS[kind]](hidden) * (factor[0] if gated else 1)
+            leaves.append(_weight(layer, names).requires_grad_())
+            hidden = _Product.apply(hidden, leaves[-1], self, index * _plan.OPERANDS)
+            biases = [getattr(layer, name.removesuffix("weight") + "bias") for name in names]
+            returned = getattr(layer, "return_bias", False) and names is groups[-1]
+            if biases[0] is not None and not returned:
+                hidden = hidden + torch.cat(biases).detach()
+            hidden = hidden.to(self.dtype).float()
+        input_grad, *weight_grads = torch.autograd.grad(hidden, leaves, grad.float())
+        return hidden.detach(), input_grad, torch.cat([g.flatten() for g in weight_grads])
+
+
+def _weight(layer: Any, names: list[str]) -> Tensor:
+    is_frozen = getattr(layer, "_frozen_dtype", None) is not None
+    parts = frozen.decoded(layer, names) if is_frozen else [getattr(layer, name) for name in names]
+    weight = frozen.stacked([part.detach() for part in parts]).float()
+    return weight.t() if is_flipped(layer) else weight
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, input: Tensor, weight: Tensor, emulation: Emulation, at: int) -> Any:
+        context.emulation, context.at = emulation, at
+        emulation.operands |= {at + _plan.INPUT: input.detach(), at + _plan.WEIGHT: weight.detach()}
+        return emulation.multiply(0, (at + _plan.INPUT, False), (at + _plan.WEIGHT, False))
+
+    @staticmethod
+    def backward(context: Any, *grads: Tensor) -> Any:
+        emulation = context.emulation
+        x, w, g = range(context.at, context.at + _plan.OPERANDS)
+        emulation.operands[g] = grads[0]
+        input_grad = emulation.multiply(1, (g, False), (w, True))
+        return input_grad, emulation.multiply(2, (g, True), (x, True)), None, None

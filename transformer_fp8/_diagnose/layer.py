@@ -1,0 +1,134 @@
+"""One layer on the reference's input and gradient: its error, and the cause of any excess."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from transformer_fp8 import _plan
+from transformer_fp8._diagnose import emulation, ranges, runs
+from transformer_fp8._diagnose.emulation import Emulation
+from transformer_fp8._diagnose.monitor import take_tallies
+from transformer_fp8._diagnose.report import Finding, LayerReport
+from transformer_fp8._layers.base import Fp8Module
+from transformer_fp8._scaling import regions
+from transformer_fp8.recipe import DelayedScaling, Recipe
+
+_RESULTS = ("output", "input gradient", "weight gradient")
+_EXCESS = 1.5  # times the expected error
+_ACCUMULATOR_STEP = 2.0**-13  # of tensor cores
+
+
+@dataclass
+class Judgement:
+    report: LayerReport
+    findings: list[Finding] = field(default_factory=list)
+    mild: bool = False  # outliers cost it some precision
+    cure: Recipe | None = None
+
+
+def _step(layer: Any, input: Tensor, grad: Tensor | None) -> list[Any]:
+    """The output, the input's and the weights' gradients, and the gradient that was used."""
+    input = input.to(next(layer.parameters()).device, runs.dtype_of(layer), copy=True)
+    weights = [getattr(layer, name) for names in emulation.weight_names(layer) for name in names]
+    weights = weights if all(weight.requires_grad for weight in weights) else []
+    output = runs.floating(layer.forward(input.requires_grad_()))[0]
+    grad = runs.noise_like(output) if grad is None else grad.to(output)
+    input_grad, *found = torch.autograd.grad(output, [input, *weights], grad)
+    flat = [(part.t() if emulation.is_flipped(layer) else part).flatten() for part in found]
+    return [output.detach(), input_grad, torch.cat(flat) if flat else None, grad]
+
+
+def _errors(results: Any, exact: list[Any], wanted: list[bool]) -> list[Any]:
+    pairs = zip(results, exact, wanted, strict=False)
+    return [runs.relative(ours, theirs) if use else None for ours, theirs, use in pairs]
+
+
+def judge(
+    name: str,
+    reference: nn.Module,
+    layer: Fp8Module,
+    capture: runs.Capture,
+    setting: regions.Setting,
+    explained: bool,
+) -> Judgement:
+    """`explained` says that this layer's parameters are already known to differ."""
+    recipe = setting.recipe or layer.recipe or DelayedScaling()
+    with runs.unchanged(reference), regions.restored(runs.FP8_OFF):
+        *exact, grad = _step(reference, capture.input, capture.grad)
+    with runs.unchanged(layer), regions.restored(setting):
+        layer._scaling.start_tallies(next(layer.parameters()).device)
+        ours = _step(layer, capture.input, grad)[:3]
+        casts = take_tallies(layer._scaling)
+    wanted = [a is not None and b is not None for a, b in zip(ours, exact, strict=True)]
+    if layer._frozen_dtype is not None:
+        casts.pop(_plan.WEIGHT, None)
+
+    def emulate(scales: dict[int, float]) -> tuple[Emulation, list[Any]]:
+        model = Emulation(recipe, ours[0].dtype, scales)
+        with torch.autocast(grad.device.type, enabled=False):
+            return model, _errors(model.run(reference, capture.input, grad), exact, wanted)
+
+    fresh, expected = emulate({})
+    measured = _errors(ours, exact, wanted)
+    figures = [value for pair in zip(measured, expected, strict=True) for value in pair]
+    for share in ("clipped", "underflowed"):
+        figures.append(max((cast[share] for cast in casts.values()), default=0.0))
+    figures.append(ranges.outlier_ratio(fresh.operands[_plan.INPUT]))
+    result = Judgement(LayerReport(name, repr(recipe), *figures))
+    if explained or runs.is_broken([capture.input, grad, exact[0]]):
+        return result
+
+    floor = 1e-3 + 2 * max(torch.finfo(x[0].dtype).eps for x in (ours, exact))
+    if ours[0].is_cuda:
+        floor += _ACCUMULATOR_STEP * math.sqrt(max(*capture.input.shape, grad.shape[1]))
+
+    def excess(due: list[Any]) -> str | None:
+        for label, error, limit in zip(_RESULTS, measured, due, strict=True):
+            if error is not None and not error <= _EXCESS * limit + floor:
+                return f"its {label} errs by {error:.1%} where {limit:.1%} is expected"
+        return None
+
+    if symptom := excess(expected):
+        used = {position: cast["scale"] for position, cast in casts.items()}
+        # A usable stored scale rounds differently from a fresh one, and by chance perhaps worse.
+        if recipe.delayed() and not excess(emulate(used)[1]):
+            if stale := _stale(recipe, casts):
+                text = f"{symptom}, because {stale}. Switch the guard on."
+                result.findings.append(Finding("stale scale", name, text))
+                result.cure = dataclasses.replace(recipe, guard=True)  # type: ignore[call-arg]
+        else:
+            text = (
+                f"{symptom}, and no scale explains it. Look for code that changes the layer, and "
+                "run `transformer-fp8 check`."
+            )
+            result.findings.append(Finding("unexplained error", name, text))
+    if not result.findings:
+        trouble, result.mild = ranges.trouble(fresh)
+        if trouble is not None:
+            result.cure = ranges.cure(fresh)
+            advice = f"{result.cure} avoids this." if result.cure else "Keep the layer out of FP8."
+            result.findings.append(Finding(trouble[0], name, f"{trouble[1]} {advice}"))
+    return result
+
+
+def _stale(recipe: Any, casts: dict[int, dict[str, float]]) -> str | None:
+    """By the guard's rule."""
+    for position, cast in casts.items():
+        operand = position % _plan.OPERANDS
+        limits = recipe.fp8_format.value
+        limit = limits.max_bwd if operand == _plan.GRAD_OUTPUT else limits.max_fwd
+        landed, what = cast["amax"] * cast["scale"], ranges.OPERANDS[operand]
+        if cast["clipped"]:
+            return f"the stored scale clips {cast['clipped']:.1%} of the {what}"
+        if 0 < landed * 2**recipe.margin < limit / (16 if limit == limits.max_fwd else 256):
+            return (
+                f"the stored scale is {limit / landed:.3g} times too small for the {what}, of "
+                f"which {cast['underflowed']:.0%} underflows"
+            )
+    return None

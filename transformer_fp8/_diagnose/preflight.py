@@ -1,0 +1,139 @@
+"""The causes of a difference that have nothing to do with FP8."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from transformer_fp8._diagnose.report import Finding
+from transformer_fp8._diagnose.runs import Run, is_broken, named_modules, relative
+from transformer_fp8._layers import frozen
+from transformer_fp8._layers.base import Fp8Module
+
+# E4M3 rounds no normal value by more than this.
+_FROZEN_TOLERANCE = 2.0**-4
+
+
+def _tensors(model: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
+    for layer, module in named_modules(model).items():
+        for name, tensor in (module._parameters | module._buffers).items():
+            is_scale = isinstance(module, Fp8Module) and name.endswith("_scale_inv")
+            if tensor is not None and not is_scale:
+                yield layer, name, module
+
+
+def _value(module: nn.Module, name: str) -> tuple[Tensor, bool]:
+    """Also whether it was frozen."""
+    if isinstance(module, Fp8Module) and module._frozen_dtype is not None:
+        for names in module._weight_names():
+            if name in names:
+                return frozen.decoded(module, names)[names.index(name)], True
+    return getattr(module, name).detach(), False
+
+
+def parameters(reference: nn.Module, candidate: nn.Module) -> Iterator[Finding]:
+    theirs, ours = ({(l, n): m for l, n, m in _tensors(model)} for model in (reference, candidate))  # noqa: E741
+    other_dtypes = []
+    for layer, name in theirs | ours:
+        if (layer, name) not in ours or (layer, name) not in theirs:
+            lacking = "reference" if (layer, name) in ours else "candidate"
+            yield Finding("parameters", layer, f"the {lacking} has no {name}.")
+            continue
+        if theirs[layer, name] is ours[layer, name]:
+            continue
+        (expected, lossy), (actual, also) = (
+            _value(side[layer, name], name) for side in (theirs, ours)
+        )
+        if expected.dtype != actual.dtype:
+            other_dtypes.append((layer, name, expected.dtype, actual.dtype))
+        if fault := _difference(actual.to(expected.device), expected, lossy or also):
+            yield Finding("parameters", layer, f"its {name} {fault}")
+    if other_dtypes:
+        layer, name, expected_dtype, actual_dtype = other_dtypes[0]
+        more = f", as for {len(other_dtypes) - 1} more tensors" * (len(other_dtypes) > 1)
+        text = f"its {name} is {actual_dtype}, but the reference's is {expected_dtype}{more}."
+        yield Finding("dtype", layer, text)
+
+
+def _difference(actual: Tensor, expected: Tensor, lossy: bool) -> str | None:
+    def matches(values: Tensor) -> bool:
+        if values.shape != expected.shape:
+            return False
+        if lossy:
+            return relative(values, expected) <= _FROZEN_TOLERANCE
+        # A copy into a coarser dtype is still a copy.
+        pairs = (values.to(expected.dtype), expected), (values, expected.to(values.dtype))
+        return any(torch.allclose(a, b, 0, 0, equal_nan=True) for a, b in pairs)
+
+    if matches(actual):
+        return None
+    if actual.dim() == 2 and matches(actual.t()):
+        return "is the reference's, transposed."
+    if actual.shape != expected.shape:
+        return f"has shape {tuple(actual.shape)}, but the reference's has {tuple(expected.shape)}."
+    if is_broken([actual.float()]):
+        return "holds non-finite values."
+    largest = (actual.double() - expected.double()).abs().max()
+    return f"differs from the reference's, by up to {largest:.3g}. Was it copied?"
+
+
+def settings(reference: nn.Module, candidate: nn.Module, random: bool) -> Iterator[Finding]:
+    has_fp32 = any(p.dtype == torch.float32 for p in reference.parameters())
+    backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    if has_fp32 and any(backend.fp32_precision in ("tf32", "bf16") for backend in backends):
+        yield Finding(
+            "TF32",
+            None,
+            "TF32 is on, so FP32 products may keep only about three digits, in the reference too. "
+            'Call torch.set_float32_matmul_precision("highest").',
+        )
+    theirs, ours = named_modules(reference), named_modules(candidate)
+    for name, module in ours.items():
+        # A layer that was just swapped in is in train mode, and mostly that changes nothing.
+        matters = not name or isinstance(module, nn.Dropout) or hasattr(module, "running_mean")
+        if matters and name in theirs and module.training != theirs[name].training:
+            training = "candidate" if module.training else "reference"
+            yield Finding("train mode", name, f"only the {training} is in train mode.")
+            break
+    if random:
+        active = (
+            name
+            for name, module in (*theirs.items(), *ours.items())
+            if module.training and isinstance(module, nn.Dropout) and module.p > 0
+        )
+        yield Finding(
+            "dropout",
+            next(active, None),
+            "the forward pass draws random numbers, so no two calls agree. Call eval() on both.",
+        )
+
+
+def non_finite(model: nn.Module, traced: Run, which: str) -> Finding:
+    for name, (_, broken, broken_input) in traced.trace.items():
+        if broken:
+            own = named_modules(model)[name].named_parameters(recurse=False)
+            bad = next((key for key, p in own if is_broken([p.detach().float()])), None)
+            why = f"Its {bad} is not finite." if bad else "Its input is still finite."
+            if broken_input:
+                why = "It is already in the input, so it comes from the code just before."
+            text = f"the first NaN or inf of {which} appears here. {why}"
+            return Finding("non-finite", name, text)
+    return Finding("non-finite", None, f"the output of {which} holds NaN or inf.")
+
+
+def structure(reference: Run, candidate: Run) -> Iterator[Finding]:
+    """Both ran with FP8 off."""
+    if reference.output is None or candidate.output is None:
+        return
+    limit = max(1e-3, 8 * torch.finfo(candidate.output.dtype).eps)
+
+    def differs(actual: Tensor, expected: Tensor) -> bool:
+        return actual.shape != expected.shape or relative(actual, expected) > limit
+
+    if differs(candidate.output, reference.output):
+        shared = (name for name in candidate.trace if name in reference.trace)
+        first = (n for n in shared if differs(candidate.trace[n][0], reference.trace[n][0]))
+        text = "the models differ even with FP8 off, from here on. Compare their settings and code."
+        yield Finding("model", next(first, None), text)

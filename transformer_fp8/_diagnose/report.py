@@ -1,0 +1,150 @@
+"""What `compare` returns."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import os
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformer_fp8._table import printable, table
+
+_FINDINGS_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One problem. docs/accuracy.md lists the causes. `layer` is None if it has no one place."""
+
+    cause: str
+    layer: str | None
+    message: str
+
+    def __str__(self) -> str:
+        place = "" if self.layer is None else f" in {self.layer or 'the model'}"
+        return printable(f"{self.cause}{place}: {self.message}")
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """Errors are relative, in the Frobenius norm, and None for a gradient that nobody needs.
+
+    The shares are the worst of input, weight and gradient. `outlier_ratio` is the input's largest
+    magnitude over its median one.
+    """
+
+    name: str
+    recipe: str
+    forward_error: float
+    forward_expected: float
+    input_grad_error: float | None
+    input_grad_expected: float | None
+    weight_grad_error: float | None
+    weight_grad_expected: float | None
+    clipped: float
+    underflowed: float
+    outlier_ratio: float
+
+    def _cells(self) -> list[str]:
+        pairs = (
+            (self.forward_error, self.forward_expected),
+            (self.input_grad_error, self.input_grad_expected),
+            (self.weight_grad_error, self.weight_grad_expected),
+        )
+        errors = ["-" if ours is None else f"{ours:.2%} ({due:.2%})" for ours, due in pairs]
+        shares = [f"{self.clipped:.2%}", f"{self.underflowed:.2%}", f"{self.outlier_ratio:,.0f}"]
+        return [self.name or "(the model)", *errors, *shares]
+
+
+COLUMNS = (
+    *("layer", "forward (expected)", "input grad (expected)", "weight grad (expected)"),
+    *("clipped", "underflowed", "outlier ratio"),
+)
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """`findings` are problems, and `notes` are not. `remedy` holds keywords for `convert`, and is
+    empty if there is nothing that it could change."""
+
+    layers: list[LayerReport]
+    findings: list[Finding]
+    notes: list[str]
+    remedy: dict[str, Any]
+    output_error: float | None
+    reference_loss: float | None
+    candidate_loss: float | None
+
+    @property
+    def ok(self) -> bool:
+        return not self.findings
+
+    @property
+    def verdict(self) -> str:
+        if self.findings:
+            more = f" There are {len(self.findings) - 1} more findings." * (len(self.findings) > 1)
+            return f"This is not just rounding. The first cause is {self.findings[0]}{more}"
+        if not self.layers:
+            return "No layer ran in FP8, and the models agree."
+        errors = sorted(layer.forward_error for layer in self.layers)
+        total = ""
+        if self.output_error is not None:
+            total = f", and the model's output by {self.output_error:.1%}"
+        return (
+            "The difference is FP8 rounding, not a bug. Each layer errs as much as its recipe "
+            f"should: the median one by {errors[len(errors) // 2]:.1%}{total}."
+        )
+
+    def _closing_lines(self) -> list[str]:
+        lines = [f"Note: {note}" for note in self.notes]
+        if self.reference_loss is not None and self.candidate_loss is not None:
+            lines.append(f"Loss: {self.reference_loss:.5g}, and in FP8 {self.candidate_loss:.5g}.")
+        lines.append(f"Verdict: {self.verdict}")
+        if self.remedy:
+            keywords = ", ".join(f"{name}={value!r}" for name, value in self.remedy.items())
+            lines.append(f"Remedy: convert(model, {keywords})")
+        return [printable(line) for line in lines]
+
+    def _summary(self) -> str:
+        lines = [f"- {finding}" for finding in self.findings[1:_FINDINGS_SHOWN]]
+        lines += self._closing_lines()
+        return "\n".join(textwrap.fill(line, 100, subsequent_indent="  ") for line in lines)
+
+    def __str__(self) -> str:
+        body = [table(COLUMNS, (layer._cells() for layer in self.layers)), ""] * bool(self.layers)
+        return "\n".join([*body, self._summary()])
+
+    __repr__ = __str__
+
+    def to_json(self) -> str:
+        """A value that is not finite becomes null, and a recipe its repr."""
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return json.dumps(_plain({"ok": self.ok, "verdict": self.verdict} | fields), indent=1)
+
+    def to_html(self) -> str:
+        from transformer_fp8._diagnose.page import page
+
+        return page({"": self})
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """As JSON or as one self-contained page, by the suffix."""
+        writers = {".json": self.to_json, ".html": self.to_html}
+        if (suffix := Path(path).suffix.lower()) not in writers:
+            raise ValueError(f"path must end in .json or .html, not {str(path)!r}")
+        Path(path).write_text(writers[suffix](), encoding="utf-8")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Finding | LayerReport):
+        value = dataclasses.asdict(value)
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, str | int) else repr(value)

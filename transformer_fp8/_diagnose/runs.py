@@ -1,0 +1,228 @@
+"""Running a user's model on their batch, watching it, and leaving no trace."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from transformer_fp8 import _plan
+from transformer_fp8._attention.cache import InferenceParams
+from transformer_fp8._layers.base import Fp8Module
+from transformer_fp8._scaling import regions
+from transformer_fp8._scaling.saving import plain_name
+
+FP8_OFF = regions.Setting(enabled=False, calibrating=False, recipe=None, group=None)
+_SAMPLED_VALUES = 256
+
+
+def named_modules(model: nn.Module) -> dict[str, Any]:
+    """Without wrappers: of modules that share a plain name, the innermost."""
+    return {plain_name(path): module for path, module in model.named_modules()}
+
+
+def floating(value: Any) -> list[Tensor]:
+    leaves = pytree.tree_leaves(dict(value) if isinstance(value, Mapping) else value)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+
+
+def is_broken(tensors: Iterable[Tensor]) -> bool:
+    """Masks and masked logits hold -inf on purpose."""
+    return any(bool((tensor.isnan() | tensor.isposinf()).any()) for tensor in tensors)
+
+
+def relative(actual: Tensor, expected: Tensor) -> float:
+    expected = expected.detach().double()
+    actual = actual.detach().to(expected)
+    same = actual == expected
+    error = torch.where(same, 0, actual - expected).norm()
+    return float(error / expected.nan_to_num(0, 0, 0).norm()) if error != 0 else 0.0
+
+
+def _random_states(devices: list[torch.device]) -> list[Tensor]:
+    return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, devices)]
+
+
+@contextlib.contextmanager
+def unchanged(model: nn.Module) -> Iterator[list[torch.device]]:
+    """Restores buffers, scaling state and random state. Yields the model's CUDA devices."""
+    buffers = [
+        (module, name, buffer, buffer.clone())
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+    ]
+    layers = [module for module in model.modules() if isinstance(module, Fp8Module)]
+    saved = [
+        (layer, copy.copy(vars(layer._scaling)), copy.deepcopy(layer._scaling.rows))
+        for layer in layers
+    ]
+    accumulating = [layer for layer in layers if layer.fuse_wgrad_accumulation]
+    for layer in layers:
+        layer._scaling.tallies, layer._scaling.log = [], regions.CallLog()
+    for layer in accumulating:
+        layer.fuse_wgrad_accumulation = False
+    devices = list({p.device for p in model.parameters() if p.is_cuda})
+    try:
+        with torch.random.fork_rng(devices):
+            yield devices
+    finally:
+        for layer in accumulating:
+            layer.fuse_wgrad_accumulation = True
+        for module, name, buffer, value in buffers:
+            module._buffers[name] = buffer
+            if buffer.shape != value.shape or not torch.equal(buffer, value):
+                buffer.data = value
+        for layer, attributes, rows in saved:
+            scaling = layer._scaling
+            if rows is not None and attributes["bound_recipe"] is not None:
+                scaling.bind(attributes["bound_recipe"], attributes["bound_group"], rows.device)
+                scaling.load(rows)
+            elif scaling.rows is not None:
+                scaling.rows[:, _plan.AMAX] = 0 if rows is None else rows[:, _plan.AMAX]
+            for name in ("tallies", "log", "calls_since_update", "latest_recipe"):
+                setattr(scaling, name, attributes[name])
+
+
+@dataclass
+class Capture:
+    """One layer's first call, as matrices without the padded rows."""
+
+    input: Tensor
+    keep: Tensor | None
+    grad: Tensor | None = None
+
+    def rows(self, tensor: Tensor) -> Tensor:
+        matrix = tensor.detach().reshape(-1, tensor.shape[-1])
+        return matrix.clone() if self.keep is None else matrix[self.keep.flatten()]
+
+
+@dataclass
+class Run:
+    output: Tensor | None = None  # the first floating-point output that is not the loss
+    loss: Tensor | None = None
+    broken: bool = False
+    random: bool = False
+    captures: dict[str, Capture] = field(default_factory=dict)
+    # In the order in which modules returned: some output values, and whether the output and the
+    # input were broken.
+    trace: dict[str, tuple[Tensor, bool, bool]] = field(default_factory=dict)
+
+
+class Batch:
+    def __init__(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], dtype: torch.dtype | None
+    ) -> None:
+        """Floating-point arguments of `dtype` follow each model's own."""
+        self.arguments, self._dtype = (args, kwargs), dtype
+
+    def for_model(self, model: nn.Module) -> Any:
+        device = next((p.device for p in model.parameters()), None)
+
+        def fresh(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                dtype = dtype_of(model) if value.dtype == self._dtype else None
+                return value.detach().to(device, dtype or value.dtype, copy=True)
+            is_cache = isinstance(value, InferenceParams) or hasattr(value, "get_seq_length")
+            return copy.deepcopy(value) if is_cache else value
+
+        return pytree.tree_map(fresh, self.arguments)
+
+
+def dtype_of(model: nn.Module) -> torch.dtype | None:
+    frozen = getattr(model, "_frozen_dtype", None)
+    return next((p.dtype for p in model.parameters() if p.is_floating_point()), frozen)
+
+
+def run(
+    model: nn.Module,
+    batch: Batch,
+    setting: regions.Setting | None,
+    *,
+    trace: bool = False,
+    capture: Iterable[str] = (),
+) -> Run:
+    """With `capture`, also takes those layers' inputs and, by a backward pass, their gradients."""
+    result, modules, capture = Run(), named_modules(model), list(capture)
+    anchors: list[Tensor] = []
+    with contextlib.ExitStack() as stack:
+        devices = stack.enter_context(unchanged(model))
+        stack.enter_context(regions.restored(setting))
+        stack.enter_context(torch.set_grad_enabled(bool(capture)))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        hooks = [(name, _tracer(result, name)) for name in (modules if trace else ())]
+        hooks += [(name, _capturer(result, name, anchors)) for name in capture]
+        for name, hook in hooks:
+            stack.enter_context(modules[name].register_forward_hook(hook, with_kwargs=True))
+
+        args, kwargs = batch.for_model(model)
+        before = _random_states(devices)
+        returned = modules[""](*args, **kwargs)
+        result.random = not all(map(torch.equal, before, _random_states(devices)))
+        outputs = floating(returned)
+        result.broken = is_broken(outputs)
+        result.loss = next((tensor for tensor in outputs if tensor.dim() == 0), None)
+        result.output = next((tensor for tensor in outputs if tensor.dim() > 0), result.loss)
+        if anchors and result.output is not None:
+            _backward(result.output if result.loss is None else result.loss, anchors)
+    result.loss, result.output = (
+        x if x is None else x.detach() for x in (result.loss, result.output)
+    )
+    return result
+
+
+def _backward(objective: Tensor, anchors: list[Tensor]) -> None:
+    if not objective.requires_grad:
+        return
+    try:
+        seed = noise_like(objective) if objective.dim() else None
+        torch.autograd.grad(objective, anchors, seed, allow_unused=True)
+    except RuntimeError as error:
+        # Reentrant checkpointing allows no such pass. Layers then get noise for a gradient.
+        if "use_reentrant" not in str(error):
+            raise
+
+
+def noise_like(tensor: Tensor) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randn(tensor.shape, generator=generator, device="cpu").to(tensor)
+
+
+def _tracer(result: Run, name: str) -> Any:
+    def hook(_: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if not (outputs := floating(output)[:1]) or regions.in_backward():
+            return
+        values, broken = outputs[0].detach().flatten(), is_broken(outputs)
+        sample = values[:: 1 + len(values) // _SAMPLED_VALUES].clone()
+        if name not in result.trace or (broken and not result.trace[name][1]):
+            result.trace.pop(name, None)
+            result.trace[name] = (sample, broken, broken and is_broken(floating((args, kwargs))))
+
+    return hook
+
+
+def _capturer(result: Run, name: str, anchors: list[Tensor]) -> Any:
+    def hook(_: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+        first = output if isinstance(output, Tensor) else output[0]
+        # A leaf of our own draws the gradient here, whichever parameters are frozen.
+        anchor = first.new_zeros((), requires_grad=True)
+        first = first + anchor
+        if name not in result.captures and first.numel() and not regions.in_backward():
+            capture = Capture(floating((args, kwargs))[0], kwargs.get("_keep"))
+            capture.input = capture.rows(capture.input)
+            result.captures[name] = capture
+
+            def keep_gradient(grad: Tensor | None) -> None:
+                capture.grad = None if grad is None else capture.rows(grad)
+
+            if first.requires_grad:
+                anchors.append(anchor)
+                first.register_hook(keep_gradient)
+        return first if isinstance(output, Tensor) else (first, *output[1:])
+
+    return hook

@@ -1,0 +1,196 @@
+"""`export`: Hugging Face's fine-grained FP8 format."""
+
+from __future__ import annotations
+
+import json
+import os
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from transformer_fp8._convert import selection
+from transformer_fp8._export import tensors
+from transformer_fp8._export.folder import Folder
+from transformer_fp8._extension import ops
+from transformer_fp8._layers import frozen, options
+from transformer_fp8._layers.base import Fp8Module
+from transformer_fp8._plan import BLOCK_SIDE
+from transformer_fp8.recipe import Recipe, _check_recipe
+
+_RAGGED = f"its sizes are not multiples of {BLOCK_SIDE}"
+_NOT_PLAIN = "readers take only nn.Linear weights in FP8"
+
+
+class Exported(str):
+    """What was written, as text. `form` is "block" or "per-tensor"."""
+
+    form: str
+    fp8: list[str]
+    left_out: dict[str, str]  # a module's name, and why it stayed in high precision
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+@torch.no_grad()
+def export(
+    model: nn.Module,
+    directory: str | os.PathLike[str],
+    recipe: Recipe | None = None,
+    *,
+    shard_bytes: int = 2 * 10**9,
+) -> Exported:
+    """Writes safetensors and a config with `quant_method: "fp8"`, and returns an account of it.
+
+    The FP8 layers go out in FP8; if there are none, those that `convert` would take. With no
+    recipe, scales are 128 x 128 if all their sizes allow, and otherwise per-tensor. For a sharded
+    or DDP model every rank must call it, and rank 0 writes.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"export takes an nn.Module, not {model!r}")
+    _check_recipe(recipe, "recipe")
+    options.check_sizes(shard_bytes=shard_bytes)
+    chosen, left_out = _choose(model)
+    ragged = [
+        n for n, m in chosen.items() if m.in_features % BLOCK_SIDE or m.out_features % BLOCK_SIDE
+    ]
+    tiles = not ragged if recipe is None else frozen.uses_tiles(recipe)
+    for name in ragged if tiles else ():
+        del chosen[name]
+        left_out[name] = _RAGGED
+
+    collective = tensors.is_spread(model)
+    writes = not collective or dist.get_rank() == 0
+    entries = _entries(model, chosen, left_out, tiles, recipe)
+    failure = None
+    try:
+        if writes:
+            folder = Folder(Path(directory).resolve(), shard_bytes)
+            try:
+                for key, tensor in entries:
+                    folder.add(key, tensor)
+                folder.finish(_documents(tensors.unwrapped(model), tiles, list(left_out)))
+            finally:
+                folder.clean_up()
+    except Exception as error:
+        if not collective:
+            raise
+        failure = error
+    if collective:
+        _finish_together(entries, failure, next(model.parameters()).device)
+
+    result = _account(directory, tiles, list(chosen), left_out)
+    if writes and (not chosen or {_RAGGED, _NOT_PLAIN} & set(left_out.values())):
+        warnings.warn(f"transformer_fp8: {result}", RuntimeWarning, stacklevel=3)
+    return result
+
+
+def _finish_together(
+    entries: Iterator[Any], failure: Exception | None, device: torch.device
+) -> None:
+    """Even after a failure rank 0 joins the remaining gathers, or the others would hang."""
+    for _ in entries:
+        pass
+    on_gpu = dist.get_backend() == "nccl"
+    failed = torch.tensor(int(failure is not None), device="cuda" if on_gpu else device)
+    dist.broadcast(failed, 0)
+    if failed:
+        raise failure or RuntimeError("export failed on rank 0: see its error")
+
+
+def _choose(model: nn.Module) -> tuple[dict[str, Any], dict[str, str]]:
+    layers = list(selection.linear_layers(model))
+    if adapter := next((name for name, _, reason in layers if reason == selection.ADAPTER), None):
+        raise ValueError(f"{adapter} is a LoRA adapter: merge it into the original weights first")
+    converted = any(isinstance(module, Fp8Module) for _, module, _ in layers)
+    chosen, left_out = {}, {}
+    for name, module, reason in layers:
+        if not (isinstance(module, Fp8Module) if converted else reason is None):
+            left_out[name] = reason or "not converted"
+        elif isinstance(module, nn.Linear) and hasattr(module, "weight"):
+            chosen[name] = module
+        else:
+            left_out[name] = _NOT_PLAIN
+    return chosen, left_out
+
+
+def _entries(
+    model: nn.Module,
+    chosen: dict[str, Any],
+    left_out: dict[str, str],
+    tiles: bool,
+    recipe: Recipe | None,
+) -> Iterator[tuple[str, Tensor]]:
+    """Also adds to `left_out` the modules with stacked weights, such as experts."""
+    parts: list[Tensor] = []
+    for key, module, name, tensor in tensors.whole_tensors(model):
+        owner, layer = key.rpartition(".")[0], module
+        is_frozen = isinstance(layer, Fp8Module) and layer._frozen_dtype is not None
+        if owner in chosen and name == "weight":
+            scale_inv: Any = layer.weight_scale_inv if is_frozen else None
+            data, scale_inv = _encoded(tensor, scale_inv, tiles, frozen.has_power_of_two(recipe))
+            yield key, data.view(torch.float8_e4m3fn)
+            yield f"{key}_scale_inv", scale_inv
+        elif isinstance(layer, Fp8Module) and is_frozen and tensor.dtype == torch.int8:
+            names = next(names for names in layer._weight_names() if name in names)
+            parts.append(tensor)
+            if name == names[-1]:
+                scale_inv = getattr(layer, frozen.scale_name(names))
+                values = ops.dequantize_stored(frozen.stacked(parts), scale_inv)
+                pieces = values.to(layer._frozen_dtype).split([len(part) for part in parts])
+                yield from zip([key.removesuffix(name) + n for n in names], pieces, strict=True)
+                parts = []
+        elif not (is_frozen and name.endswith("_scale_inv")):
+            if tensor.dim() > 2 and name in module._parameters and owner.endswith("experts"):
+                left_out.setdefault(owner, "experts are not linear layers")
+            yield key, tensor
+
+
+def _encoded(
+    weight: Tensor, scale_inv: Tensor | None, tiles: bool, power_of_two: bool
+) -> tuple[Tensor, Tensor]:
+    if scale_inv is None:
+        return frozen.encode([weight], tiles, power_of_two)
+    if tiles:
+        return weight, scale_inv.expand([size // BLOCK_SIDE for size in weight.shape])
+    if scale_inv.dim() == 0:
+        return weight, scale_inv
+    # From one power of two to another, only values that become subnormal are rounded again.
+    return frozen.encode([ops.dequantize_stored(weight, scale_inv)], False, True)
+
+
+def _documents(model: Any, tiles: bool, left_out: list[str]) -> dict[str, Any]:
+    documents: dict[str, Any] = {"config.json": {}}
+    for name in ("config", "generation_config"):
+        if hasattr(getattr(model, name, None), "to_json_string"):
+            documents[f"{name}.json"] = json.loads(getattr(model, name).to_json_string())
+    config = documents["config.json"]
+    if config:
+        # fully_shard renames the class.
+        config["architectures"] = [type(model).__name__.removeprefix("FSDP")]
+        config["dtype"] = str(model.dtype).removeprefix("torch.")
+    config["quantization_config"] = {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [BLOCK_SIDE, BLOCK_SIDE] if tiles else None,
+        "modules_to_not_convert": left_out,
+    }
+    return documents
+
+
+def _account(directory: object, tiles: bool, fp8: list[str], left_out: dict[str, str]) -> Exported:
+    scales = f"{BLOCK_SIDE} x {BLOCK_SIDE} block" if tiles else "per-tensor"
+    lines = [f"Wrote {len(fp8)} weights in FP8, with {scales} scales, to {str(directory)!r}."]
+    for reason, count in Counter(left_out.values()).items():
+        first = next(name for name, why in left_out.items() if why == reason)
+        more = f" and {count - 1} more" * (count > 1)
+        lines.append(f"Left in high precision: {first!r}{more} ({reason}).")
+    result = Exported("\n".join(lines))
+    result.form, result.fp8, result.left_out = "block" if tiles else "per-tensor", fp8, left_out
+    return result

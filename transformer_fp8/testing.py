@@ -1,0 +1,123 @@
+"""Assertions whose tolerances are derived. docs/accuracy.md gives the derivation."""
+
+from __future__ import annotations
+
+import math as _math
+
+import torch as _torch
+
+from transformer_fp8 import _plan
+from transformer_fp8._layers import options as _options
+from transformer_fp8.recipe import Recipe as _Recipe
+from transformer_fp8.recipe import _check_recipe
+
+__all__ = ["assert_close", "expected_error"]
+
+# The root-mean-square relative error of rounding to nearest, as a share of a format's epsilon.
+_ROUNDING = 0.2123
+_FP8_EPSILON = {_plan.E4M3: 2.0**-3, _plan.E5M2: 2.0**-2}
+_TENSOR_CORE_EPSILON = 2.0**-13
+_PRODUCTS = {
+    "forward": (_plan.INPUT, _plan.WEIGHT),
+    "input_grad": (_plan.GRAD_OUTPUT, _plan.WEIGHT),
+    "weight_grad": (_plan.GRAD_OUTPUT, _plan.INPUT),
+}
+_STANDARD_DEVIATIONS = 7
+
+
+def expected_error(
+    dtype: _torch.dtype,
+    recipe: _Recipe | None = None,
+    reduction_length: int = 4096,
+    *,
+    product: str = "forward",
+    depth: int = 1,
+) -> float:
+    """The relative Frobenius error of `depth` products in a row, on data whose terms do not cancel.
+
+    `product` is "forward", "input_grad" or "weight_grad".
+    """
+    if not (isinstance(dtype, _torch.dtype) and dtype.is_floating_point):
+        raise TypeError(f"dtype must be a floating-point dtype, not {dtype!r}")
+    _check_recipe(recipe, "recipe")
+    _options.check_choice("product", product, _PRODUCTS)
+    _options.check_sizes(reduction_length=reduction_length, depth=depth)
+    epsilon = _torch.finfo(dtype).eps
+    # Two operands and the result are rounded, and so is each partial sum.
+    variance = 3 * epsilon**2 + reduction_length * min(epsilon, 2.0**-23) ** 2
+    if recipe is not None and not recipe.override_linear_precision[list(_PRODUCTS).index(product)]:
+        formats = [_plan.rule(recipe._fields, operand)[0] for operand in _PRODUCTS[product]]
+        variance += sum(_FP8_EPSILON[format] ** 2 for format in formats)
+        variance += reduction_length * _TENSOR_CORE_EPSILON**2
+    return _ROUNDING * _math.sqrt(depth * variance)
+
+
+def assert_close(
+    actual: _torch.Tensor,
+    expected: _torch.Tensor,
+    recipe: _Recipe | None = None,
+    reduction_length: int = 4096,
+    *,
+    dtype: _torch.dtype | None = None,
+    product: str = "forward",
+    depth: int = 1,
+    operands: tuple[_torch.Tensor, _torch.Tensor] | None = None,
+) -> None:
+    """Raises AssertionError if the two differ, overall or anywhere, by more than rounding would.
+
+    `dtype` is by default the coarser of theirs. Where terms cancel, as with offset data, pass
+    `operands=(left, right)` for `left @ right`: errors are then judged by the size of the terms.
+    """
+    for name, tensor in (("actual", actual), ("expected", expected)):
+        if not (isinstance(tensor, _torch.Tensor) and tensor.is_floating_point()):
+            found = getattr(tensor, "dtype", tensor)
+            raise TypeError(f"{name} must be a floating-point tensor, not {found!r}")
+    dtype = dtype or max(actual.dtype, expected.dtype, key=lambda kind: _torch.finfo(kind).eps)
+    if operands is not None:
+        reduction_length = max(1, operands[0].shape[-1])
+    relative = expected_error(dtype, recipe, reduction_length, product=product, depth=depth)
+    if actual.shape != expected.shape:
+        raise AssertionError(f"shapes differ: {tuple(actual.shape)} and {tuple(expected.shape)}")
+    ours, theirs = actual.detach().double(), expected.detach().to(actual.device).double()
+    # FP8 turns inf into NaN, so only the places must agree.
+    finite = theirs.isfinite()
+    if stray := int((ours.isfinite() != finite).sum()):
+        raise AssertionError(f"{stray} values are finite in one tensor but not in the other")
+    if not finite.any():
+        return
+
+    error, theirs = _torch.where(finite, ours - theirs, 0).abs(), _torch.where(finite, theirs, 0)
+    overall, local = _sizes(theirs, operands)
+    cause = f"{dtype}" + ("" if recipe is None else f" under {recipe}")
+    # A few values sample the error poorly, and uneven ones count as fewer.
+    weights = (local / local.max()).nan_to_num(1).square()
+    samples = float(weights.sum().square() / weights.square().sum())
+    allowed = relative * (1.2 + 4 / _math.sqrt(samples))
+    if error.norm() > allowed * overall:
+        raise AssertionError(
+            f"the relative error is {error.norm() / overall:.3g}, but {cause} should give about "
+            f"{relative:.3g}, and at most {allowed:.3g}. If the sums cancel, pass `operands`."
+        )
+    excess = error - _STANDARD_DEVIATIONS * relative * local
+    if excess.max() > 0:
+        where = tuple(int(i) for i in _torch.unravel_index(excess.argmax(), excess.shape))
+        raise AssertionError(
+            f"at {where}, {ours[where]:.6g} is further from {theirs[where]:.6g} than {cause} allows"
+        )
+
+
+def _sizes(
+    expected: _torch.Tensor, operands: tuple[_torch.Tensor, _torch.Tensor] | None
+) -> tuple[_torch.Tensor, _torch.Tensor]:
+    """What the error is relative to: as a whole, and at each element."""
+    if operands is not None:
+        left, right = (x.detach().to(expected).nan_to_num(0, 0, 0).square() for x in operands)
+        if (terms := left @ right).shape != expected.shape:
+            raise ValueError(f"operands give shape {tuple(terms.shape)}, not that of the tensors")
+        local = _torch.maximum(terms.sqrt(), expected.abs())
+        return _torch.maximum(terms.sum().sqrt(), expected.norm()), local
+    # An element's terms are about as large as its row's and its column's elements.
+    squares = expected.square().reshape(-1, expected.shape[-1] if expected.dim() else 1)
+    rows, cols, mean = squares.mean(1, True), squares.mean(0, True), squares.mean()
+    local = _torch.maximum(_torch.maximum(rows, cols), (rows * cols / mean).nan_to_num(0))
+    return expected.norm(), _torch.maximum(local, squares).sqrt().view(expected.shape)
