@@ -44,7 +44,7 @@ def test_the_packed_classifier_agrees_with_the_stock_one(monkeypatch, tmp_path):
         tmp_path
     )
     config = transformers.DistilBertConfig(
-        len(words), dim=32, hidden_dim=64, n_heads=4, n_layers=2, initializer_range=0.2
+        vocab_size=len(words), dim=32, hidden_dim=64, n_heads=4, n_layers=2, initializer_range=0.2
     )
     model = transformers.DistilBertForSequenceClassification(config)
     model.classifier.bias.data = torch.tensor([0.0, 9])

@@ -38,15 +38,15 @@ def main() -> None:
             with host_card(arch=100 if recipe.mxfp8() else 90, watch_end=2**62) as (_, counts):
                 grad = torch.randn_like(layer(input))
                 for _ in range(2):
-                    counts.kernels = counts.products = counts.heuristics = counts.watched_bytes = 0
+                    counts.kernels = counts.products = counts.watched_bytes = 0
                     with torch.profiler.profile() as profile:
                         torch.autograd.grad(layer(input), (input, *layer.parameters()), grad)
-                    seen = counts.kernels, counts.products, counts.heuristics, counts.watched_bytes
+                    seen = counts.kernels, counts.products, counts.watched_bytes
                     te.update_scales()
             events: Any = profile.events()
             stock = sum(e.name in LAUNCHING and e.cpu_parent.name not in LAUNCHING for e in events)
-            rows.append((kind, name, seen[0] + stock, *seen[1:3], f"{seen[3] / (2 * least):.2f}"))
-    header = ("layer", "recipe", "kernels", "products", "plan misses", "bytes loaded / least")
+            rows.append((kind, name, seen[0] + stock, seen[1], f"{seen[2] / (2 * least):.2f}"))
+    header = ("layer", "recipe", "kernels", "products", "bytes loaded / least")
     print(table(header, sorted(rows, key=lambda row: row[0], reverse=True)))
 
 

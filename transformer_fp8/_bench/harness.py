@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -92,6 +93,7 @@ class Machine:
             before = torch.cuda.memory_allocated(self.device)
             work()
             return torch.cuda.max_memory_allocated(self.device) - before
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces every start and stop
         with torch.autograd.profiler.profile(profile_memory=True) as profile:
             work()
         events: Any = profile.kineto_results.events()  # type: ignore[union-attr]

@@ -6,6 +6,7 @@ import argparse
 import json
 import math
 import os
+import warnings
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -42,11 +43,15 @@ def run(options: argparse.Namespace) -> int:
     try:
         probe_passed = native.backend_name(str(device)) == about["backend"]
         results = [_result("first-use probe", lambda: (int(not probe_passed), 0))]
-        with device:
+        with device, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
             results += [_result(name, check) for name, check in checks.items()]
     finally:
         native.use_mode(native.Mode.AUTO)
 
+    # Such as a scale mode that this card lacks, whose fallback was checked in its place.
+    if notes := [str(warning.message).removeprefix("transformer_fp8: ") for warning in caught]:
+        about["notes"] = " ".join(dict.fromkeys(notes))
     ok = all(result["ok"] for result in results)
     rank = int(os.environ.get("RANK", 0)) if distributed else 0
     # Other ranks speak only if they have something to add.

@@ -25,8 +25,8 @@ class Finding:
     message: str
 
     def __str__(self) -> str:
-        place = "" if self.layer is None else f" in {self.layer or 'the model'}"
-        return printable(f"{self.cause}{place}: {self.message}")
+        place = "" if self.layer is None else f" {self.layer or 'the model'}:"
+        return printable(f"[{self.cause}]{place} {self.message}")
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Report:
     def verdict(self) -> str:
         if self.findings:
             more = f" There are {len(self.findings) - 1} more findings." * (len(self.findings) > 1)
-            return f"This is not just rounding. The first cause is {self.findings[0]}{more}"
+            return f"This is not just rounding. {self.findings[0]}{more}"
         if not self.layers:
             return "No layer ran in FP8, and the models agree."
         errors = sorted(layer.forward_error for layer in self.layers)
