@@ -79,10 +79,10 @@ def assert_close(
     if actual.shape != expected.shape:
         raise AssertionError(f"shapes differ: {tuple(actual.shape)} and {tuple(expected.shape)}")
     ours, theirs = actual.detach().double(), expected.detach().to(actual.device).double()
-    # FP8 turns inf into NaN, so only the places must agree.
+    # FP8 turns inf into NaN, so NaN may stand for it.
     finite = theirs.isfinite()
-    if stray := int((ours.isfinite() != finite).sum()):
-        raise AssertionError(f"{stray} values are finite in one tensor but not in the other")
+    if stray := int(((ours.isfinite() != finite) | (ours.isinf() & (ours != theirs))).sum()):
+        raise AssertionError(f"{stray} values are not finite, and differ between the tensors")
     if not finite.any():
         return
 

@@ -36,7 +36,7 @@ struct BlockCast {
   void* scales;
   uint8_t* transposed;
   void* transposed_scales;
-  float* strip_sums;  // if given, [row tiles, padded columns]: the caller adds the strips
+  float* strip_sums;  // [row tiles, padded columns], which the caller adds. Not for a norm.
   // For Grain::Row, zeros: one for each row of every tile, then likewise for the columns.
   float* line_amax;
 

@@ -14,7 +14,6 @@ void rotate_pairs(const Rotation& rotation, int64_t from, int64_t to, int64_t pa
   if (rotation.interleaved) {
     read_floats(rotation.input, rotation.dtype, from + 2 * pair, 2 * count, a.values);
     for (int64_t i = 0; i < count; ++i) {
-      // NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Assign): it lets 2 * count overflow
       const float even = a.values[2 * i];
       const float odd = a.values[2 * i + 1];
       a.values[2 * i] = even * cos.values[i] - odd * sin.values[i];

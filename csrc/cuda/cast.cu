@@ -99,7 +99,7 @@ __device__ __forceinline__ float cast_tiles(const Pass& pass, const Outputs& out
     const int64_t row = tile_row + first_row();
     const int64_t col = tile_col + first_col();
     Share share;
-    for_each_row(PacketReader<T, producer>(source, col), row, [&](int r, Values& values) {
+    for_each_row<2>(PacketReader<T, producer>(source, col), row, [&](int r, Values& values) {
       consume_row(pass.cast, out, scale, row + r, col, values, share, amax);
     });
     if (out.transposed != nullptr || out.strip_sums != nullptr) {

@@ -10,7 +10,7 @@ namespace {
 // The most that need no spills.
 template <class T>
 __host__ __device__ constexpr int resident_blocks(Producer producer) {
-  return 2;
+  return !std::is_same_v<T, __nv_bfloat16> && producer == Producer::ActivationGrad ? 1 : 2;
 }
 
 struct Pass {
@@ -26,13 +26,16 @@ struct Shared {
   float maxima[kWarps];
 };
 
-template <class Reader>
-__device__ __forceinline__ void measure(const BlockCast& cast, const Reader& reader,
-                                        int64_t tile_row, int64_t tile_col) {
+template <class T, Producer producer>
+__device__ __forceinline__ void measure(const BlockCast& cast,
+                                        const PacketReader<T, producer>& reader, int64_t tile_row,
+                                        int64_t tile_col) {
   Shared& memory = shared<Shared>();
+  // A norm's gains leave no registers for sums, and its output is never a gradient.
+  const bool summing = producer != Producer::Norm && cast.strip_sums != nullptr;
   Values columns = {};
   Values sums = {};
-  for_each_row(reader, tile_row + first_row(), [&](int r, const Values& values) {
+  for_each_row<1>(reader, tile_row + first_row(), [&](int r, const Values& values) {
     float amax = 0;
 #pragma unroll
     for (int i = 0; i < kPacket; ++i) {
@@ -45,9 +48,9 @@ __device__ __forceinline__ void measure(const BlockCast& cast, const Reader& rea
     if (threadIdx.x % 2 == 0) memory.rows[first_col() / kMicroWidth][first_row() + r] = amax;
   });
   stash_by_warp(columns, memory.column_amax, [](float a, float b) { return fmaxf(a, b); });
-  if (cast.strip_sums != nullptr) stash_sums(sums, memory.sums);
+  if (summing) stash_sums(sums, memory.sums);
   __syncthreads();
-  if (cast.strip_sums != nullptr) {
+  if (summing) {
     write_sums(memory.sums, tile_row, tile_col, cast.grid().cols, cast.strip_sums);
   }
 }
@@ -101,7 +104,7 @@ __device__ __forceinline__ void write(const BlockCast& cast, const Reader& reade
   const int64_t col = tile_col + first_col();
   const float* column_scales = memory.column_scales[first_row() / kMicroWidth];
   Columns columns = {};
-  for_each_row(reader, row, [&](int r, Values& values) {
+  for_each_row<1>(reader, row, [&](int r, Values& values) {
 #pragma unroll
     for (float& value : values) value = inf_to_nan(value);
     if (cast.data != nullptr && row + r < grid.rows && col < grid.cols) {

@@ -29,11 +29,12 @@ __device__ __forceinline__ int first_col() {
 __device__ __forceinline__ int column_slot(int col) { return col ^ (col / kWarpSize); }
 
 // Calls `consume(r, values)` for this thread's rows, with as many bytes in flight as fit.
-template <class T, Producer producer, class Consume>
+// Beside a norm's gains that is `norm_rows` rows.
+template <int norm_rows, class T, Producer producer, class Consume>
 __device__ __forceinline__ void for_each_row(const PacketReader<T, producer>& reader, int64_t row,
                                              Consume consume) {
   constexpr int kAhead = producer == Producer::Identity                 ? 8 / sizeof(T)
-                         : producer == Producer::Norm && sizeof(T) == 2 ? 2
+                         : producer == Producer::Norm && sizeof(T) == 2 ? norm_rows
                                                                         : 1;
   Values values;
 #pragma unroll 1

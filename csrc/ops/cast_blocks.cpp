@@ -62,6 +62,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> cast_blocks_kernel(
   dtype_of(source.first().scalar_type(), "an FP8 cast's input");
   dtype_of(sums.value_or(at::kFloat), "the column sums");
   TORCH_CHECK_VALUE(grain != Grain::Tensor, "cast_blocks needs a fine grain, not ", grain_code);
+  TORCH_CHECK_VALUE(!sums || source.tensors.producer != Producer::Norm, "producer ", producer,
+                    " has no column sums");
 
   const c10::DeviceGuard guard(options.device());
   CastResult result;

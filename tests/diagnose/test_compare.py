@@ -141,6 +141,50 @@ def test_a_source_of_nan(where):
     json.loads(report.to_json(), parse_constant=pytest.fail)
 
 
+@pytest.mark.parametrize(
+    ("hook", "expected"),
+    [
+        (lambda y: y + (y * 0).sqrt(), ("non-finite", "first")),
+        (torch.Tensor.detach, ("model", "first")),
+    ],
+)
+def test_a_fault_in_the_candidates_backward_pass_alone(hook, expected):
+    reference, candidate, input = pair()
+    candidate.act.register_forward_hook(lambda _, __, output: hook(output))
+    assert causes(te.compare(reference, candidate, input)) == [expected]
+
+
+def test_another_loss_a_frozen_model_with_other_settings_and_fp16_underflow():
+    reference, tokens = models.tiny().eval(), models.tokens()
+    other = te.freeze(models.tiny(rms_norm_eps=1e-2).eval())
+    found = causes(te.compare(reference, other, tokens))
+    assert found == [("model", "model.layers.0.input_layernorm")]
+
+    candidate = te.convert(copy.deepcopy(reference))
+    candidate.loss_function = lambda logits, **_: logits.square().mean() * 1e-6
+    assert "losses differ" in te.compare(reference, candidate, tokens, labels=tokens).verdict
+    report = te.compare(candidate.half(), candidate, tokens, labels=tokens)
+    assert (report.findings[0].cause, "GradScaler" in report.verdict) == (
+        "gradient underflow",
+        True,
+    )
+
+
+def test_a_layer_is_judged_on_its_largest_call_and_not_on_an_invented_gradients_size():
+    class Twice(nn.Sequential):
+        def forward(self, input, factor):
+            return self[0](input) + self[0](factor * input)
+
+    model, input = (
+        Twice(te.Linear(32, 32, recipe=te.DelayedScaling(guard=False))),
+        torch.randn(9, 32),
+    )
+    model(input, 1).mean().backward()
+    te.update_scales()
+    assert causes(te.compare(model, model, input, 1)) == []
+    assert causes(te.compare(model, model, input, 100)) == [("stale scale", "0")]
+
+
 def test_a_broken_product_is_not_taken_for_rounding():
     reference, candidate, input = pair()
     forward = candidate.middle.forward

@@ -158,8 +158,12 @@ def test_an_interrupted_export_leaves_nothing_and_others_files_stay(tmp_path, mo
 def test_bad_input_is_named(tmp_path):
     with pytest.raises(ValueError, match="MXFP8BlockScaling"):
         te.export(models.tiny(), tmp_path, te.MXFP8BlockScaling())
-    with pytest.raises(ValueError, match=r"lora_A.*merge"):
-        te.export(peft.get_peft_model(models.tiny(), peft.LoraConfig()), tmp_path)
+    with pytest.raises(ValueError, match=r"PeftModel.*merge"):
+        te.export(peft.get_peft_model(models.tiny(), peft.IA3Config()), tmp_path)
     with pytest.raises(ValueError, match=r"embed_tokens\.weight is on the meta"):
         te.export(models.tiny().to("meta"), tmp_path)
+    broken = models.tiny()
+    broken.get_submodule(UP).weight.data[0, 0] = torch.inf
+    with pytest.raises(ValueError, match=r"up_proj\.weight holds NaN or inf"):
+        te.export(broken, tmp_path)
     assert not list(tmp_path.iterdir())

@@ -140,6 +140,17 @@ def test_the_first_format_still_loads():
     assert model[1].weight.tolist() == [[3, -6]]
 
 
+def test_ways_to_misread_the_bytes_are_not_silent(tmp_path):
+    model = te.freeze(models.tiny().requires_grad_(False))
+    with pytest.warns(RuntimeWarning, match="misread.*export"):
+        model.save_pretrained(tmp_path)
+    tuned = peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig())
+    tuned.save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="Merge an adapter into the original"):
+        tuned.merge_and_unload(safe_merge=True)
+    assert not any(p.requires_grad for p in te.revert(model).parameters())
+
+
 def test_asking_for_a_gradient_raises():
     layer = te.freeze(te.Linear(8, 4))
     with pytest.raises(RuntimeError, match=r"\(4, 8\) weight is frozen.*revert"):

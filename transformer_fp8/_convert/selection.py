@@ -14,7 +14,7 @@ from transformer_fp8._convert.classes import has_foreign_forward
 from transformer_fp8._layers.base import Fp8Module
 from transformer_fp8._scaling.saving import plain_name
 
-HEAD, ADAPTER = "output or classifier head", "LoRA adapter"
+HEAD = "output or classifier head"
 _HEAD_NAMES = {"lm_head", "embed_out", "classifier", "score", "qa_outputs", "seq_relationship"}
 _TOP_LEVEL_HEAD_NAMES = {"head", "output"}
 _GATE_NAMES = {"gate", "shared_expert_gate"}
@@ -62,6 +62,8 @@ def _obstacle(module: Any, parent: nn.Module | None) -> str | None:
         return "its forward was replaced on the instance"
     if isinstance(parent, nn.MultiheadAttention):
         return "nn.MultiheadAttention reads its weight without calling it"
+    if hasattr(parent, "dt_proj") and module is not getattr(parent, "in_proj", None):
+        return "Mamba reads its weight without calling it"
     if parametrize.is_parametrized(module):
         return "its weight is parametrized"
     if nn.parameter.is_lazy(module.weight):
@@ -74,7 +76,7 @@ def _obstacle(module: Any, parent: nn.Module | None) -> str | None:
 def _role(name: str, module: nn.Module, parent: nn.Module | None, heads: set[int]) -> str | None:
     parts = name.split(".")
     if any(part.startswith("lora_") for part in parts):
-        return ADAPTER
+        return "LoRA adapter"
     if "router" in parts or (parts[-1] in _GATE_NAMES and hasattr(parent, "experts")):
         return "MoE router"
     tied = any(id(parameter) in heads for parameter in module.parameters(recurse=False))

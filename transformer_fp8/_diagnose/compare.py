@@ -87,8 +87,12 @@ def _compare(
     findings += preflight.settings(reference, candidate, exact.random or rounded.random)
     findings += _non_finite(reference, candidate, batch, as_used, exact, rounded)
     any_frozen = any(getattr(m, "_frozen_dtype", None) for m in (*ours.values(), *theirs.values()))
-    if not findings and not any_frozen and reference is not candidate:
-        findings += preflight.structure(exact, runs.run(candidate, batch, runs.FP8_OFF, trace=True))
+    if exact.output is None:
+        findings.append(Finding("model", None, "the output holds no floating-point tensor."))
+    if not findings and reference is not candidate:
+        plain = runs.run(candidate, batch, runs.FP8_OFF, trace=True, capture=paired)
+        findings += preflight.structure(exact, plain, any_frozen)
+        del plain
 
     judged: dict[str, Judgement] = {}
     ungraded = sum(capture.grad is None for capture in exact.captures.values())
@@ -137,11 +141,7 @@ def _non_finite(
     if rounded.broken:
         traced = runs.run(candidate, batch, setting, trace=True)
         return [preflight.non_finite(candidate, traced, "the candidate")]
-    for name, capture in reversed(exact.captures.items()):
-        if capture.grad is not None and runs.is_broken([capture.grad.abs()]):
-            text = "even with FP8 off, the gradient that reaches it holds NaN or inf."
-            return [Finding("non-finite", name, text)]
-    return []
+    return list(preflight.gradients(exact, "reference"))
 
 
 def _notes(

@@ -98,7 +98,12 @@ def judge(
         used = {position: cast["scale"] for position, cast in casts.items()}
         # A usable stored scale rounds differently from a fresh one, and by chance perhaps worse.
         if recipe.delayed() and not excess(emulate(used)[1]):
-            if stale := _stale(recipe, casts):
+            # Whether the gradient's scale is stale cannot be told from an invented gradient.
+            real = capture.from_loss
+            suspects = {
+                p: c for p, c in casts.items() if real or p % _plan.OPERANDS != _plan.GRAD_OUTPUT
+            }
+            if (real or symptom.startswith("its output")) and (stale := _stale(recipe, suspects)):
                 text = f"{symptom}, because {stale}. Switch the guard on."
                 result.findings.append(Finding("stale scale", name, text))
                 result.cure = dataclasses.replace(recipe, guard=True)  # type: ignore[call-arg]
@@ -118,8 +123,9 @@ def judge(
 
 
 def _stale(recipe: Any, casts: dict[int, dict[str, float]]) -> str | None:
-    """By the guard's rule."""
-    for position, cast in casts.items():
+    """By the guard's rule, starting with the operand that lost the most."""
+    for position in sorted(casts, key=lambda p: -casts[p]["clipped"] - casts[p]["underflowed"]):
+        cast = casts[position]
         operand = position % _plan.OPERANDS
         limits = recipe.fp8_format.value
         limit = limits.max_bwd if operand == _plan.GRAD_OUTPUT else limits.max_fwd

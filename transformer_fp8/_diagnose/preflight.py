@@ -14,6 +14,9 @@ from transformer_fp8._layers.base import Fp8Module
 
 # E4M3 rounds no normal value by more than this.
 _FROZEN_TOLERANCE = 2.0**-4
+# Frozen weights stay rounded with FP8 off, which moves a deep model's output by several per cent.
+_FROZEN_MODEL = 0.25
+_FP16_NORMAL = 2.0**-14
 
 
 def _tensors(model: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
@@ -114,7 +117,7 @@ def non_finite(model: nn.Module, traced: Run, which: str) -> Finding:
     for name, (_, broken, broken_input) in traced.trace.items():
         if broken:
             own = named_modules(model)[name].named_parameters(recurse=False)
-            bad = next((key for key, p in own if is_broken([p.detach().float()])), None)
+            bad = next((key for key, p in own if is_broken([p.detach().float().abs()])), None)
             why = f"Its {bad} is not finite." if bad else "Its input is still finite."
             if broken_input:
                 why = "It is already in the input, so it comes from the code just before."
@@ -123,17 +126,47 @@ def non_finite(model: nn.Module, traced: Run, which: str) -> Finding:
     return Finding("non-finite", None, f"the output of {which} holds NaN or inf.")
 
 
-def structure(reference: Run, candidate: Run) -> Iterator[Finding]:
+def gradients(run: Run, which: str) -> Iterator[Finding]:
+    """Of a pass with FP8 off."""
+    grads = {name: c.grad for name, c in reversed(run.captures.items()) if c.grad is not None}
+    for name, grad in grads.items():
+        if is_broken([grad.abs()]):
+            text = f"in the {which}, even with FP8 off, the gradient that reaches it is not finite."
+            yield Finding("non-finite", name, text)
+            return
+    if grads and all(
+        g.dtype == torch.half and g.abs().max() < _FP16_NORMAL for g in grads.values()
+    ):
+        text = (
+            "every gradient is below FP16's normal range, before any cast. Use GradScaler or BF16."
+        )
+        yield Finding("gradient underflow", next(iter(grads)), text)
+
+
+def structure(reference: Run, candidate: Run, any_frozen: bool) -> Iterator[Finding]:
     """Both ran with FP8 off."""
     if reference.output is None or candidate.output is None:
         return
-    limit = max(1e-3, 8 * torch.finfo(candidate.output.dtype).eps)
+    limit = max(1e-3, 8 * torch.finfo(candidate.output.dtype).eps, _FROZEN_MODEL * any_frozen)
 
-    def differs(actual: Tensor, expected: Tensor) -> bool:
-        return actual.shape != expected.shape or relative(actual, expected) > limit
+    def differs(actual: Tensor | None, expected: Tensor | None, slack: float = 1) -> bool:
+        if actual is None or expected is None:
+            return actual is not expected
+        return actual.shape != expected.shape or relative(actual, expected) > limit * slack
 
+    advice = "even with FP8 off. Compare the models' settings and code."
     if differs(candidate.output, reference.output):
         shared = (name for name in candidate.trace if name in reference.trace)
         first = (n for n in shared if differs(candidate.trace[n][0], reference.trace[n][0]))
-        text = "the models differ even with FP8 off, from here on. Compare their settings and code."
-        yield Finding("model", next(first, None), text)
+        yield Finding("model", next(first, None), f"outputs differ from here on, {advice}")
+    elif differs(candidate.loss, reference.loss, 1 + 3 * any_frozen):
+        yield Finding("model", None, f"the losses differ, {advice}")
+    elif broken := list(gradients(candidate, "candidate")):
+        yield from broken
+    else:
+        # A gradient that is zero in theory is all noise, so only its absence can be judged.
+        for name, capture in reversed(reference.captures.items()):
+            ours = candidate.captures.get(name)
+            if capture.grad is not None and ours is not None and ours.grad is None:
+                yield Finding("model", name, f"no gradient reaches it in the candidate, {advice}")
+                return

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 import torch
@@ -28,8 +28,14 @@ def named_modules(model: nn.Module) -> dict[str, Any]:
 
 
 def floating(value: Any) -> list[Tensor]:
-    leaves = pytree.tree_leaves(dict(value) if isinstance(value, Mapping) else value)
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+    if isinstance(value, Tensor):
+        return [value] * value.is_floating_point()
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    elif is_dataclass(value):
+        value = [getattr(value, item.name) for item in fields(value)]
+    nested = value if isinstance(value, list | tuple) else ()
+    return [tensor for item in nested for tensor in floating(item)]
 
 
 def is_broken(tensors: Iterable[Tensor]) -> bool:
@@ -57,6 +63,12 @@ def unchanged(model: nn.Module) -> Iterator[list[torch.device]]:
         for module in model.modules()
         for name, buffer in module.named_buffers(recurse=False)
     ]
+    # These rescale their weight's rows in place as they look them up.
+    tables = [
+        (m.weight, m.weight.detach().clone())
+        for m in model.modules()
+        if getattr(m, "max_norm", None)
+    ]
     layers = [module for module in model.modules() if isinstance(module, Fp8Module)]
     saved = [
         (layer, copy.copy(vars(layer._scaling)), copy.deepcopy(layer._scaling.rows))
@@ -74,6 +86,8 @@ def unchanged(model: nn.Module) -> Iterator[list[torch.device]]:
     finally:
         for layer in accumulating:
             layer.fuse_wgrad_accumulation = True
+        for weight, value in tables:
+            weight.data.copy_(value)
         for module, name, buffer, value in buffers:
             module._buffers[name] = buffer
             if buffer.shape != value.shape or not torch.equal(buffer, value):
@@ -91,11 +105,12 @@ def unchanged(model: nn.Module) -> Iterator[list[torch.device]]:
 
 @dataclass
 class Capture:
-    """One layer's first call, as matrices without the padded rows."""
+    """Of a layer's calls, that with the largest input, as matrices without the padded rows."""
 
     input: Tensor
     keep: Tensor | None
     grad: Tensor | None = None
+    from_loss: bool = False  # or else the gradient's size is our own invention
 
     def rows(self, tensor: Tensor) -> Tensor:
         matrix = tensor.detach().reshape(-1, tensor.shape[-1])
@@ -194,10 +209,12 @@ def noise_like(tensor: Tensor) -> Tensor:
 
 
 def _tracer(result: Run, name: str) -> Any:
-    def hook(_: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    def hook(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         if not (outputs := floating(output)[:1]) or regions.in_backward():
             return
-        values, broken = outputs[0].detach().flatten(), is_broken(outputs)
+        values = outputs[0].detach().flatten()
+        # No mask comes out of a layer with weights.
+        broken = is_broken([values.abs() if module._parameters else values])
         sample = values[:: 1 + len(values) // _SAMPLED_VALUES].clone()
         if name not in result.trace or (broken and not result.trace[name][1]):
             result.trace.pop(name, None)
@@ -212,13 +229,20 @@ def _capturer(result: Run, name: str, anchors: list[Tensor]) -> Any:
         # A leaf of our own draws the gradient here, whichever parameters are frozen.
         anchor = first.new_zeros((), requires_grad=True)
         first = first + anchor
-        if name not in result.captures and first.numel() and not regions.in_backward():
-            capture = Capture(floating((args, kwargs))[0], kwargs.get("_keep"))
+        capture = Capture(floating((args, kwargs))[0], kwargs.get("_keep"))
+        if regions.in_backward() or not first.numel():
+            capture.input = first.new_empty(0)
+        else:
             capture.input = capture.rows(capture.input)
+        earlier = result.captures.get(name)
+        if capture.input.numel() and (
+            earlier is None or capture.input.abs().max() > earlier.input.abs().max()
+        ):
             result.captures[name] = capture
 
             def keep_gradient(grad: Tensor | None) -> None:
                 capture.grad = None if grad is None else capture.rows(grad)
+                capture.from_loss = grad is not None and result.loss is not None
 
             if first.requires_grad:
                 anchors.append(anchor)

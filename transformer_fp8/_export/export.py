@@ -95,8 +95,11 @@ def _finish_together(
     entries: Iterator[Any], failure: Exception | None, device: torch.device
 ) -> None:
     """Even after a failure rank 0 joins the remaining gathers, or the others would hang."""
-    for _ in entries:
-        pass
+    try:
+        for _ in entries:
+            pass
+    except ValueError as error:  # about a tensor, so every rank has met it
+        failure = error
     on_gpu = dist.get_backend() == "nccl"
     failed = torch.tensor(int(failure is not None), device="cuda" if on_gpu else device)
     dist.broadcast(failed, 0)
@@ -106,13 +109,19 @@ def _finish_together(
 
 def _choose(model: nn.Module) -> tuple[dict[str, Any], dict[str, str]]:
     layers = list(selection.linear_layers(model))
-    if adapter := next((name for name, _, reason in layers if reason == selection.ADAPTER), None):
-        raise ValueError(f"{adapter} is a LoRA adapter: merge it into the original weights first")
+    for name, module in model.named_modules():
+        if type(module).__module__.startswith("peft."):
+            raise ValueError(
+                f"{name or 'the model'} is a {type(module).__name__}: merge the adapter into the "
+                "original weights first"
+            )
     converted = any(isinstance(module, Fp8Module) for _, module, _ in layers)
     chosen, left_out = {}, {}
     for name, module, reason in layers:
         if not (isinstance(module, Fp8Module) if converted else reason is None):
             left_out[name] = reason or "not converted"
+        elif (recipe := getattr(module, "recipe", None)) and recipe.override_linear_precision[0]:
+            left_out[name] = "its recipe keeps the forward product in high precision"
         elif isinstance(module, nn.Linear) and hasattr(module, "weight"):
             chosen[name] = module
         else:
@@ -129,10 +138,13 @@ def _entries(
 ) -> Iterator[tuple[str, Tensor]]:
     """Also adds to `left_out` the modules with stacked weights, such as experts."""
     parts: list[Tensor] = []
+    in_fp8 = {id(module) for module in chosen.values()}
     for key, module, name, tensor in tensors.whole_tensors(model):
         owner, layer = key.rpartition(".")[0], module
         is_frozen = isinstance(layer, Fp8Module) and layer._frozen_dtype is not None
-        if owner in chosen and name == "weight":
+        if id(module) in in_fp8 and name == "weight":
+            if not tensor.isfinite().all():
+                raise ValueError(f"{key} holds NaN or inf")
             scale_inv: Any = layer.weight_scale_inv if is_frozen else None
             data, scale_inv = _encoded(tensor, scale_inv, tiles, frozen.has_power_of_two(recipe))
             yield key, data.view(torch.float8_e4m3fn)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from transformer_fp8 import _plan
 from transformer_fp8._extension import ops
-from transformer_fp8._layers import frozen
+from transformer_fp8._layers import frozen, frozen_loading
 from transformer_fp8._parallel import all_gather
 from transformer_fp8._scaling import meta, saving
 from transformer_fp8._scaling.layer import Call, Scaling
@@ -133,9 +133,13 @@ class Fp8Module(TeModule):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._scaling.attach(self)
+        if self._frozen_dtype is not None:
+            frozen.restore_class(self)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._frozen_dtype is not None:
+            frozen.warn_if_saving_pretrained()
         if self._scaling.gathers_fp8 and not keep_vars:
             destination[prefix + "weight"] = all_gather.plain(destination[prefix + "weight"])
         saving.write_metadata(self._scaling, destination, prefix[:-1])
@@ -144,9 +148,11 @@ class Fp8Module(TeModule):
         self, state_dict: Any, prefix: str, local_metadata: Any, *report: Any
     ) -> None:
         try:
-            frozen.prepare_load(self, state_dict, prefix)
+            frozen_loading.prepare_load(self, state_dict, prefix)
             super()._load_from_state_dict(state_dict, prefix, local_metadata, *report)
             self._scaling.follow_owner()
+            if self._frozen_dtype is not None:
+                frozen.restore_class(self)
             saving.read_metadata(self._scaling, local_metadata, prefix[:-1])
         except ValueError as error:
             report[-1].append(str(error))

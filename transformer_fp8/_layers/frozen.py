@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,9 +16,8 @@ from torch import Tensor, nn
 
 from transformer_fp8 import _plan
 from transformer_fp8._extension import ops
-from transformer_fp8.recipe import Float8BlockScaling, Float8CurrentScaling, Recipe
-
-BYTE_DTYPES = (torch.int8, torch.uint8, torch.float8_e4m3fn)
+from transformer_fp8._warnings import warn_once
+from transformer_fp8.recipe import Recipe
 
 
 class _Building(threading.local):
@@ -27,7 +27,12 @@ class _Building(threading.local):
     recipe: Recipe | None = None
 
 
-building = _Building()
+class _Applying(threading.local):
+    active = False
+
+
+building, _applying = _Building(), _Applying()
+_DATA: Any = torch._C.TensorBase.data
 
 
 class FrozenWeight(nn.Parameter):
@@ -39,7 +44,38 @@ class FrozenWeight(nn.Parameter):
             )
         return self
 
+    def _replace(self, data: Tensor) -> None:
+        # PEFT's safe merge would add an adapter to the bytes, as integers.
+        in_place = data.device == self.device and not data.is_set_to(self)
+        if in_place and not _applying.active:
+            raise RuntimeError(
+                f"this {tuple(self.shape)} weight is frozen in FP8 and cannot be overwritten. "
+                "Merge an adapter into the original weights, or load a state dict."
+            )
+        _DATA.__set__(self, data)
+
     requires_grad = property(lambda _: False, requires_grad_)  # type: ignore[assignment, arg-type]
+    data = property(_DATA.__get__, _replace)  # type: ignore[assignment]
+
+
+def restore_class(module: Any) -> None:
+    """Pickling and `assign=True` leave a plain Parameter."""
+    for names in module._weight_names():
+        for name in names:
+            if type(weight := module._parameters[name]) is nn.Parameter:
+                weight.__class__ = FrozenWeight
+
+
+def warn_if_saving_pretrained() -> None:
+    """Hugging Face offers no hook, and would read the bytes back as integers without a word."""
+    if any(
+        frame.f_code.co_name == "save_pretrained" and "transformers." in frame.f_globals["__name__"]
+        for frame, _ in traceback.walk_stack(None)
+    ):
+        warn_once(
+            "from_pretrained would misread these frozen weights: only load_state_dict can load "
+            "them. Use transformer_fp8.export for a checkpoint that transformers reads."
+        )
 
 
 def uses_tiles(recipe: Recipe | None) -> bool:
@@ -87,6 +123,9 @@ def decoded(module: Any, names: list[str]) -> tuple[Tensor, ...]:
 
 
 def freeze(module: Any, tiles: bool, power_of_two: bool = False) -> None:
+    module._was_trainable = {
+        n for n, p in module.named_parameters(recurse=False) if p.requires_grad
+    }
     for names in module._weight_names():
         parts = [getattr(module, name) for name in names]
         dtype = parts[0].dtype
@@ -102,9 +141,15 @@ def freeze(module: Any, tiles: bool, power_of_two: bool = False) -> None:
 def thaw(module: Any) -> None:
     for names in module._weight_names():
         for name, values in zip(names, decoded(module, names), strict=True):
-            setattr(module, name, nn.Parameter(values.clone() if names[1:] else values))
+            setattr(
+                module,
+                name,
+                nn.Parameter(
+                    values.clone() if names[1:] else values, name in module._was_trainable
+                ),
+            )
         delattr(module, scale_name(names))
-    del module._frozen_dtype
+    del module._frozen_dtype, module._was_trainable
 
 
 @contextlib.contextmanager
@@ -145,71 +190,12 @@ def keeping_dtypes(module: Any, convert: Callable[[Tensor], Tensor]) -> Iterator
     before = {name: getattr(module, name).data for name in names}
     probe = torch.empty(0, dtype=module._frozen_dtype, device=before[names[-1]].device)
     module._frozen_dtype = convert(probe).dtype
-    yield
-    for name, old in before.items():
-        if (new := getattr(module, name)).dtype != old.dtype:
-            new.data = old.to(new.device)
-
-
-def prepare_load(module: Any, state_dict: dict[str, Any], prefix: str) -> None:
-    """Rewrites this module's entries, in FP8 or not, into the form that the module holds."""
-    for names in module._weight_names():
-        keys, scale_key = [prefix + name for name in names], prefix + scale_name(names)
-        parts = [state_dict[key] for key in keys if isinstance(state_dict.get(key), Tensor)]
-        is_bytes = any(part.dtype in BYTE_DTYPES for part in parts)
-        if not (is_bytes or (module._frozen_dtype and (parts or scale_key in state_dict))):
-            continue
-        if missing := [k for k in keys + [scale_key] * is_bytes if k not in state_dict]:
-            raise ValueError(f"the FP8 weight '{keys[0]}' cannot be loaded without '{missing[0]}'")
-        if [part.shape for part in parts] != [getattr(module, name).shape for name in names]:
-            raise ValueError(f"size mismatch for {keys[0]}: it has shape {tuple(parts[0].shape)}")
-
-        if is_bytes:
-            parts = [part if part.dtype == torch.int8 else part.view(torch.int8) for part in parts]
-            shape = sum(len(part) for part in parts), parts[0].shape[1]
-            scale_inv = _checked_scales(state_dict.pop(scale_key), shape, scale_key)
-        elif scale_key in state_dict:
-            raise ValueError(f"'{scale_key}' needs FP8 bytes, but '{keys[0]}' is {parts[0].dtype}")
-        else:
-            data, scale_inv = encode(parts, holds_tiles(module), has_power_of_two(module.recipe))
-            parts = list(data.split([len(part) for part in parts]))
-
-        if module._frozen_dtype is None:
-            values = ops.dequantize_stored(stacked(parts), scale_inv)
-            parts = list(values.split([len(part) for part in parts]))
-        else:
-            state_dict[scale_key] = _adopt(module, scale_name(names), scale_inv)
-        state_dict.update(zip(keys, parts, strict=True))
-
-
-def _checked_scales(scale_inv: Any, shape: tuple[int, int], key: str) -> Tensor:
-    grid = tuple(-(-size // _plan.BLOCK_SIDE) for size in shape)
-    if not (isinstance(scale_inv, Tensor) and scale_inv.is_floating_point()):
-        raise ValueError(f"'{key}' must be a floating-point tensor, not {scale_inv!r}")
-    if scale_inv.shape not in (grid, (), (1,)):
-        raise ValueError(f"'{key}' must have shape () or {grid}, not {tuple(scale_inv.shape)}")
-    scale_inv = scale_inv.float() if scale_inv.dim() == 2 else scale_inv.float().view(())
-    if scale_inv.is_meta:
-        return scale_inv
-    if len(bad := scale_inv[~(scale_inv.isfinite() & (scale_inv > 0))]):
-        raise ValueError(f"'{key}' is damaged: it holds {bad[0].item()}")
-    if scale_inv.dim() and len(bad := scale_inv[torch.frexp(scale_inv).mantissa != 0.5]):
-        # A weight frozen with one scale is exported with that scale in every block.
-        if bool((scale_inv == bad[0]).all()):
-            return bad[0].clone()
-        raise ValueError(
-            f"'{key}' holds {bad[0].item()}, but block scales must be powers of two. Load the "
-            "checkpoint in high precision, and freeze that."
-        )
-    return scale_inv
-
-
-def _adopt(module: Any, name: str, scale_inv: Tensor) -> Tensor:
-    """The checkpoint's kind of scale wins, so that its bytes stay as they are."""
-    own = getattr(module, name)
-    if own.shape != scale_inv.shape:
-        setattr(module, name, own.new_ones(scale_inv.shape))
-        if (scaling := module._scaling).recipe is not None:
-            recipe = Float8BlockScaling() if scale_inv.dim() else Float8CurrentScaling()
-            scaling.configure(recipe, None, scaling.fp8_eval)
-    return scale_inv
+    outer, _applying.active = _applying.active, True
+    try:
+        yield
+        for name, old in before.items():
+            if (new := getattr(module, name)).dtype != old.dtype:
+                new.data = old.to(new.device)
+    finally:
+        _applying.active = outer
+    restore_class(module)
