@@ -175,9 +175,16 @@ class CpuBackend final : public Backend {
 
   float run_pass(const CastPass& pass) const {
     const Source& source = *pass.source;
+    float amax = 0;
+    // A norm stays in tiles, which widen its gains once for many rows.
+    if (pass.transposed == nullptr && pass.strip_sums == nullptr &&
+        source.producer != Producer::Norm) {
+      for_each(padded(source.rows), source.rows * source.cols / padded(source.rows + 1),
+               [&](int64_t row) { raise(amax, kernels_.cast_row(pass, row)); });
+      return amax;
+    }
     const int64_t across = ceil_div(source.cols, kTileCols);
     const int64_t elements = std::min(source.rows, kTileRows) * std::min(source.cols, kTileCols);
-    float amax = 0;
     for_each(ceil_div(source.rows, kTileRows) * across, elements, [&](int64_t tile) {
       raise(amax, kernels_.cast_tile(pass, tile / across * kTileRows, tile % across * kTileCols));
     });

@@ -29,6 +29,11 @@ class Tile {
       sums = cast_.strip_sums + row_ / kBlockSide * grid_.cols + col_;
       memset(sums, 0, cols_ * sizeof(float));
     }
+    Ints highest{};
+    const auto note = [&](Floats value) {
+      const Ints bits = magnitude_bits(value);
+      highest = bits > highest ? bits : highest;
+    };
 
     for (int64_t r = 0; r < rows_; ++r) {
       float* values = values_[r];
@@ -36,7 +41,10 @@ class Tile {
       reader.read(row_ + r, values);
       if (count < kBlockSide) memset(values + count, 0, (kBlockSide - count) * sizeof(float));
       if (sums != nullptr) add_row(values, cols_, sums);
-      if (!measure) continue;
+      if (!measure) {
+        for (int64_t i = 0; i < cols_; i += kLanes) note(load<Floats>(values + i));
+        continue;
+      }
 
       float* columns = down_[micro ? r / kMicroWidth : 0];
       Floats most{};
@@ -45,7 +53,9 @@ class Tile {
 #pragma GCC unroll 8
         for (int64_t i = 0; i < kMicroWidth; i += kLanes) {
           const int64_t at = int64_t{quarter} * kMicroWidth + i;
-          const Floats size = magnitude(inf_to_nan(load<Floats>(values + at)));
+          const auto value = load<Floats>(values + at);
+          const Floats size = magnitude(inf_to_nan(value));
+          note(value);
           part = maximum(size, part);
           store(columns + at, maximum(size, load<Floats>(columns + at)));
         }
@@ -54,6 +64,7 @@ class Tile {
       }
       if (!micro) across_[r][0] = max_lanes(most);
     }
+    finite_ = all_finite(highest);
   }
 
   void raise_line_amax() const {
@@ -85,11 +96,9 @@ class Tile {
         memset(out, 0, cols_);
         continue;
       }
-#pragma GCC unroll 2
-      for (int64_t i = 0; i < cols_; i += kLanes) {
-        const Floats value = inf_to_nan(load<Floats>(values_[r] + i));
-        store(out + i, to_fp8<format>(value * across_[r][i / kMicroWidth]));
-      }
+      const float* scales = across_[r];
+      encode_row<format>(
+          values_[r], cols_, finite_, [=](uint64_t i) { return scales[i / kMicroWidth]; }, out);
     }
   }
 
@@ -104,12 +113,10 @@ class Tile {
     const int64_t all_rows = smaller<int64_t>(kBlockSide, grid_.rows - row_);
     alignas(64) uint8_t bytes[kBlockSide * kBlockSide];
     for (int64_t r = 0; r < rows_; ++r) {
-#pragma GCC unroll 2
-      for (int64_t i = 0; i < cols_; i += kLanes) {
-        const Floats value = inf_to_nan(load<Floats>(values_[r] + i));
-        store(bytes + r * kBlockSide + i,
-              to_fp8<format>(value * load<Floats>(down_[r / kMicroWidth] + i)));
-      }
+      const float* scales = down_[r / kMicroWidth];
+      encode_row<format>(
+          values_[r], cols_, finite_, [=](int64_t i) { return load<Floats>(scales + i); },
+          bytes + r * kBlockSide);
     }
     memset(bytes + rows_ * kBlockSide, 0, (all_rows - rows_) * kBlockSide);
     write_transposed<kBlockSide, kBlockSide>(
@@ -120,6 +127,7 @@ class Tile {
   const BlockCast& cast_;
   ScaleGrid grid_;
   int64_t row_, col_, rows_, cols_;  // `rows_` leaves the padding out, and `cols_` counts it
+  bool finite_ = false;
   // A spare row, since a producer may spill over its last vector.
   alignas(64) float values_[kBlockSide + 1][kBlockSide];
   // Amax at first, then scales.

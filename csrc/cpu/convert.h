@@ -32,6 +32,30 @@ TFP8_INLINE Bytes to_fp8(Floats scaled) {
   return to_bytes(clamped >= 0.0F ? code | sign : Ints{} + kNanByte);
 }
 
+// The same for two vectors of values that were finite before scaling, whose bytes alternate. Half
+// the work: only the rounding is in FP32, and the rest is in 16-bit lanes.
+template <Format format>
+TFP8_INLINE PairBytes finite_to_fp8(Floats even, Floats odd) {
+  using Unsigned = uint16_t __attribute__((vector_size(sizeof(Pairs))));
+  constexpr int kMantissa = format == Format::E4M3 ? 3 : 2;
+  constexpr int16_t kSmallestNormal = (format == Format::E4M3 ? 121 : 113) << 7;
+  constexpr uint16_t kLargestCode = format == Format::E4M3 ? 0x7E : 0x7B;
+  // The sum's low bits count the format's steps from the binade's start, with the value's sign.
+  const auto count_steps = [](Floats value) {
+    const Ints lowest = Ints{} + (kSmallestNormal << 16);
+    const Ints exponent = as<Ints>(value) & 0x7F800000;
+    const auto binade = as<Floats>(exponent > lowest ? exponent : lowest);
+    return as<Words>(multiply_add(binade, splat(1.5F * (1 << (23 - kMantissa))), value));
+  };
+  const Pairs steps = merge_pairs(count_steps(even), count_steps(odd) << 16);
+  const Pairs top = merge_pairs(as<Words>(even) >> 16, as<Words>(odd));
+  const Pairs above = (top & 0x7F80) - kSmallestNormal;
+  const Unsigned code = as<Unsigned>(steps < 0 ? -steps : steps) +
+                        as<Unsigned>((above > 0 ? above : Pairs{}) >> (7 - kMantissa));
+  const Unsigned largest = Unsigned{} + kLargestCode;
+  return to_bytes(as<Pairs>(code < largest ? code : largest) | ((top >> 15) & -128));
+}
+
 #if defined(TFP8_AVX512) || defined(TFP8_AVX2)
 
 // E5M2 is the top byte of an FP16. E4M3 fits in one too, 2^8 too small.

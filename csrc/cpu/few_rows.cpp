@@ -9,7 +9,6 @@ namespace {
 // One load. It is decoded in place as 16-bit lanes, even bytes apart from odd ones, and the tokens
 // are shuffled to match.
 constexpr int64_t kStep = 4 * kLanes;
-using Pairs = int16_t __attribute__((vector_size(kStep)));
 using Codes = uint8_t __attribute__((vector_size(kStep)));
 
 constexpr int64_t kMaxTokens = 16;

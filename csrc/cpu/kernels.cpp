@@ -8,6 +8,7 @@ namespace tfp8::cpu::TFP8_ISA {
 const Kernels kKernels = {
     .name = TFP8_NAME(TFP8_ISA),
     .cast_tile = cast_tile,
+    .cast_row = cast_row,
     .cast_block_tile = cast_block_tile,
     .finish_sums = finish_sums,
     .produce_row = produce_row,

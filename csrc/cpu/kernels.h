@@ -42,6 +42,8 @@ struct ProductKernel {
 struct Kernels {
   const char* name;
   float (*cast_tile)(const CastPass& pass, int64_t row, int64_t col);  // returns the tile's amax
+  // The same in address order, for a pass with neither a transposed copy nor sums.
+  float (*cast_row)(const CastPass& pass, int64_t row);
   // `measuring` is the pass that finds the amax of whole rows and columns, for Grain::Row.
   void (*cast_block_tile)(const BlockCast& cast, bool measuring, int64_t row, int64_t col);
   void (*finish_sums)(const Cast& cast, int64_t col);
@@ -56,6 +58,7 @@ struct Kernels {
 #ifdef TFP8_ISA
 namespace TFP8_ISA {
 float cast_tile(const CastPass& pass, int64_t row, int64_t col);
+float cast_row(const CastPass& pass, int64_t row);
 void cast_block_tile(const BlockCast& cast, bool measuring, int64_t row, int64_t col);
 void finish_sums(const Cast& cast, int64_t col);
 void produce_row(const Source& source, int64_t row, void* out);

@@ -5,6 +5,29 @@
 
 namespace tfp8::cpu::TFP8_ISA {
 
+// `scale(i)` gives the scales of the vector at i. `count` is a multiple of 16.
+template <Format format, class Scale>
+TFP8_INLINE void encode_row(const float* values, int64_t count, bool finite, Scale scale,
+                            uint8_t* out) {
+  int64_t i = 0;
+  for (; finite && i + 2 * kLanes <= count; i += 2 * kLanes) {
+    const PairBytes mixed = finite_to_fp8<format>(
+        load<Floats>(values + i) * scale(i), load<Floats>(values + i + kLanes) * scale(i + kLanes));
+    store(out + i, unzip(mixed, std::make_integer_sequence<int, kLanes>()));
+  }
+  for (; i < count; i += kLanes) {
+    store(out + i, to_fp8<format>(inf_to_nan(load<Floats>(values + i)) * scale(i)));
+  }
+}
+
+// Magnitudes order like their bits, with inf and NaN above all the rest.
+TFP8_INLINE Ints magnitude_bits(Floats value) { return as<Ints>(magnitude(value)); }
+
+TFP8_INLINE bool all_finite(Ints magnitudes) {
+  const Ints is_bad = (magnitudes >= 0x7F800000) & 0x3F800000;
+  return max_lanes(as<Floats>(is_bad)) == 0;
+}
+
 inline void add_row(const float* values, int64_t count, float* sums) {
   for (int64_t i = 0; i < count; i += kLanes) {
     store(sums + i, load<Floats>(sums + i) + load<Floats>(values + i));

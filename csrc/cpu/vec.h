@@ -4,6 +4,7 @@
 
 #include <cstring>
 #include <initializer_list>
+#include <utility>
 
 #include "core/formats.h"
 
@@ -28,6 +29,8 @@ using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = int16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = int8_t __attribute__((vector_size(kLanes)));
+using Pairs = int16_t __attribute__((vector_size(4 * kLanes)));
+using PairBytes = int8_t __attribute__((vector_size(2 * kLanes)));
 using Bytes16 = uint8_t __attribute__((vector_size(16)));
 
 template <class To, class From>
@@ -141,6 +144,36 @@ TFP8_INLINE float sum_lanes(Floats value) {
 
 TFP8_INLINE float max_lanes(Floats value) {
   return fold_lanes(value, [](auto a, auto b) { return a > b ? a : b; });
+}
+
+// Even lanes from `even`, and odd lanes from `odd`.
+TFP8_INLINE Pairs merge_pairs(Words even, Words odd) {
+#ifdef TFP8_AVX2
+  return as<Pairs>(_mm256_blend_epi16(as<__m256i>(even), as<__m256i>(odd), 0xAA));
+#else
+  return as<Pairs>((even & 0xFFFFU) | (odd & 0xFFFF0000U));
+#endif
+}
+
+// Each lane must hold a signed byte.
+TFP8_INLINE PairBytes to_bytes(Pairs value) {
+#ifdef TFP8_AVX2
+  const auto all = as<__m256i>(value);
+  return as<PairBytes>(
+      _mm_packs_epi16(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1)));
+#else
+  return __builtin_convertvector(value, PairBytes);
+#endif
+}
+
+// The even lanes, then the odd ones.
+template <int... lane>
+TFP8_INLINE PairBytes unzip(PairBytes value, std::integer_sequence<int, lane...> /*lanes*/) {
+#ifdef __clang__
+  return __builtin_shufflevector(value, value, (2 * lane)..., (2 * lane + 1)...);
+#else
+  return __builtin_shuffle(value, PairBytes{(2 * lane)..., (2 * lane + 1)...});
+#endif
 }
 
 // The low (half = 0) or high bytes of `a` and `b`, alternating.

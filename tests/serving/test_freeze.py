@@ -146,7 +146,7 @@ def test_ways_to_misread_the_bytes_are_not_silent(tmp_path):
         model.save_pretrained(tmp_path)
     tuned = peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig())
     tuned.save_pretrained(tmp_path)
-    with pytest.raises(RuntimeError, match="Merge an adapter into the original"):
+    with pytest.raises(RuntimeError, match="Merge the adapter into the original"):
         tuned.merge_and_unload(safe_merge=True)
     assert not any(p.requires_grad for p in te.revert(model).parameters())
 

@@ -68,9 +68,11 @@ class Machine:
 
     def measure_roofline(self) -> None:
         def best(work: Work) -> float:
-            return min(self.seconds(work, 1 if self.device.type == "cpu" else 10) for _ in range(7))
+            return min(
+                self.seconds(work, 1 if self.device.type == "cpu" else 10) for _ in range(25)
+            )
 
-        side = (2048 if self.device.type == "cpu" else 8192) // self.shrink
+        side = (1024 if self.device.type == "cpu" else 8192) // self.shrink
         matrix = torch.randn(side, side, dtype=self.dtype, device=self.device)
         out = torch.empty_like(matrix)
         times = [best(lambda: torch.mm(matrix, matrix.t(), out=out))]

@@ -6,6 +6,7 @@ The bytes sit in an int8 parameter, since FSDP2's mixed precision would widen a 
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -27,11 +28,7 @@ class _Building(threading.local):
     recipe: Recipe | None = None
 
 
-class _Applying(threading.local):
-    active = False
-
-
-building, _applying = _Building(), _Applying()
+building = _Building()
 _DATA: Any = torch._C.TensorBase.data
 
 
@@ -44,18 +41,16 @@ class FrozenWeight(nn.Parameter):
             )
         return self
 
-    def _replace(self, data: Tensor) -> None:
-        # PEFT's safe merge would add an adapter to the bytes, as integers.
-        in_place = data.device == self.device and not data.is_set_to(self)
-        if in_place and not _applying.active:
+    def _read(self) -> Any:
+        if _called_from("peft.", "merge"):
             raise RuntimeError(
-                f"this {tuple(self.shape)} weight is frozen in FP8 and cannot be overwritten. "
-                "Merge an adapter into the original weights, or load a state dict."
+                f"this {tuple(self.shape)} weight is frozen in FP8, whose steps would erase most "
+                "of an update. Merge the adapter into the original weights."
             )
-        _DATA.__set__(self, data)
+        return _DATA.__get__(self)
 
+    data = property(_read, _DATA.__set__)  # type: ignore[assignment]
     requires_grad = property(lambda _: False, requires_grad_)  # type: ignore[assignment, arg-type]
-    data = property(_DATA.__get__, _replace)  # type: ignore[assignment]
 
 
 def restore_class(module: Any) -> None:
@@ -66,12 +61,16 @@ def restore_class(module: Any) -> None:
                 weight.__class__ = FrozenWeight
 
 
+def _called_from(package: str, function: str) -> bool:
+    """For the two libraries that would misread the bytes without a word, and offer no hook."""
+    return any(
+        frame.f_code.co_name == function and frame.f_globals.get("__name__", "").startswith(package)
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+
+
 def warn_if_saving_pretrained() -> None:
-    """Hugging Face offers no hook, and would read the bytes back as integers without a word."""
-    if any(
-        frame.f_code.co_name == "save_pretrained" and "transformers." in frame.f_globals["__name__"]
-        for frame, _ in traceback.walk_stack(None)
-    ):
+    if _called_from("transformers.", "save_pretrained"):
         warn_once(
             "from_pretrained would misread these frozen weights: only load_state_dict can load "
             "them. Use transformer_fp8.export for a checkpoint that transformers reads."
@@ -190,12 +189,8 @@ def keeping_dtypes(module: Any, convert: Callable[[Tensor], Tensor]) -> Iterator
     before = {name: getattr(module, name).data for name in names}
     probe = torch.empty(0, dtype=module._frozen_dtype, device=before[names[-1]].device)
     module._frozen_dtype = convert(probe).dtype
-    outer, _applying.active = _applying.active, True
-    try:
-        yield
-        for name, old in before.items():
-            if (new := getattr(module, name)).dtype != old.dtype:
-                new.data = old.to(new.device)
-    finally:
-        _applying.active = outer
+    yield
+    for name, old in before.items():
+        if (new := getattr(module, name)).dtype != old.dtype:
+            new.data = old.to(new.device)
     restore_class(module)
