@@ -42,6 +42,7 @@ HALVES: Variants = {
     f"current, {name} only": te.Float8CurrentScaling(override_linear_precision=high)
     for name, high in (("forward", (False, True, True)), ("backward", (True, False, False)))
 }
+LOCAL: Variants = {"delayed": te.DelayedScaling(reduce_amax=False)}
 EVERY = COMMON | {"delayed": te.DelayedScaling()} | FINE
 
 
@@ -69,10 +70,7 @@ STUDIES = {
         COMMON | {"delayed": forgetful(True), "delayed, no guard": forgetful(False)} | FINE,
         *(3, 200, (8, 64), 1e-3, 64),
     ),
-    "fine-tuning": Study(
-        EVERY | {"delayed": te.DelayedScaling(reduce_amax=False)} | HALVES,
-        *(3, 20, (2, 128), 1e-4, 12),
-    ),
+    "fine-tuning": Study(COMMON | LOCAL | FINE | HALVES, 3, 20, (2, 128), 1e-4, 12),
 }
 
 

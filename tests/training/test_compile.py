@@ -54,6 +54,7 @@ def test_blocks_share_one_compilation_and_equal_eager(recipe, kind, source):
     assert all(map(torch.equal, compiled, ten_steps(twin, twin, context)))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="its dynamo cannot pass a recipe on")
 @recipes
 def test_the_context_may_be_inside_the_compiled_function(recipe):
     model, counter = BLOCKS["linear"](), CompileCounterWithBackend("aot_eager")

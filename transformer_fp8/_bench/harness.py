@@ -14,6 +14,7 @@ import torch
 Work = Callable[[], object]
 Item = TypeVar("Item")
 _SAMPLE_SECONDS = 0.05
+_PATIENCE_SECONDS = 5
 
 
 @dataclass
@@ -104,33 +105,41 @@ class Machine:
 
     def race(self, case: Case) -> list[dict[str, Any]]:
         """A row for each rival. Times are in milliseconds."""
-        works, repeats, rows = {}, {}, {name: dict[str, Any](name=name) for name in case.rivals}
+        rows = {name: dict[str, Any](name=name) for name in case.rivals}
+        works, first = {}, {}
         for name, rival in case.rivals.items():
             try:
                 with self.device:
                     work = rival.build()
                 self.seconds(work)
-                repeats[name] = max(1, int(_SAMPLE_SECONDS / self.shrink / self.seconds(work)))
-                works[name] = work
+                works[name], first[name] = work, self.seconds(work)
             except Exception as error:
                 if not rival.foreign:
                     raise
                 rows[name]["failed"] = f"{type(error).__name__}: {error}".partition("\n")[0][:70]
-        times: dict[str, list[float]] = {name: [] for name in works}
+        # A rival that is hopelessly slow here is not timed again.
+        patience = max(_PATIENCE_SECONDS, 10 * min(first.values()))
+        times = {name: [1e3 * first[name]] * (first[name] > patience) for name in works}
         for _ in range(self.rounds):
             for name, work in works.items():
-                times[name].append(1e3 * self.seconds(work, repeats[name]))
+                if first[name] <= patience:
+                    repeats = max(1, int(_SAMPLE_SECONDS / self.shrink / first[name]))
+                    times[name].append(1e3 * self.seconds(work, repeats))
 
-        baseline = statistics.median(next(iter(times.values())))
+        baseline = next(iter(times.values()))
         for name, samples in times.items():
+            # Round by round, since a shared machine's speed can swing twofold within a run.
+            speeds = [theirs / ours for theirs, ours in zip(baseline, samples, strict=False)]
             median = statistics.median(samples)
             bound = max(case.flops / self.flops, case.rivals[name].bytes / self.bandwidth)
             rows[name] |= {
                 "median_ms": median,
                 "min_ms": min(samples),
                 "max_ms": max(samples),
-                "speed": baseline / median,
+                "speed": statistics.median(speeds),
+                "min_speed": min(speeds),
+                "max_speed": max(speeds),
                 "roofline_share": 1e3 * bound / median or None,
-                "peak_bytes": self.peak_bytes(works[name]),
+                "peak_bytes": self.peak_bytes(works[name]) if first[name] <= patience else None,
             }
         return list(rows.values())

@@ -69,7 +69,7 @@ def generate(machine: Machine) -> Iterator[Case]:
     """From one token, since stock BF16 would spend a CPU's time on a longer prompt."""
     sizes = [(2048, 5632, 32000)]
     ((hidden, ffn, words),) = shapes(machine, sizes, sizes)
-    stock, count = _llama(hidden, ffn, 8, 22, words, torch.bfloat16).eval(), 8
+    stock, count = _llama(hidden, ffn, 8, 22, words, torch.bfloat16).eval(), 4
     options = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False}
 
     def decoding(prepare: Any) -> Work:

@@ -25,7 +25,7 @@ def text(result: Result) -> str:
             f"{row['min_ms']:.4g} to {row['max_ms']:.4g}",
             f"{row['speed']:#.3g}x",
             "-" if row["roofline_share"] is None else f"{row['roofline_share']:.0%}",
-            f"{row['peak_bytes'] / 2**20:.1f}",
+            "-" if row["peak_bytes"] is None else f"{row['peak_bytes'] / 2**20:.1f}",
         )
         for row in rows
         if "failed" not in row
@@ -53,10 +53,10 @@ def plot(results: list[Result], path: Path) -> None:
     down = max(1, -(-len(timed) // across))
     figure = Figure(figsize=(4.6 * across, 0.4 + 1.9 * down), layout="constrained")
     for place, (result, rows) in enumerate(timed, 1):
-        axes, baseline = figure.add_subplot(down, across, place), rows[0]["median_ms"]
+        axes = figure.add_subplot(down, across, place)
         spread = [
-            [row["speed"] - baseline / row["max_ms"] for row in rows],
-            [baseline / row["min_ms"] - row["speed"] for row in rows],
+            [row["speed"] - row["min_speed"] for row in rows],
+            [row["max_speed"] - row["speed"] for row in rows],
         ]
         foreign = [row["name"].startswith(("torchao", "Transformer E")) for row in rows[1:]]
         colours = ["grey", *("C1" if theirs else "C0" for theirs in foreign)]

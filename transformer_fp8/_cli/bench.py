@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(_SUITES)} (default: all)")
     add("--shape", type=_shape, action="append", metavar="TOKENSxINxOUT", help="of your own Linear")
-    add("--rounds", type=positive, default=7, help="samples of each rival (default: 7)")
+    add("--rounds", type=positive, default=11, help="samples of each rival (default: 11)")
     add("--quick", action="store_true", help="a sixteenth of each size: a check, not a measurement")
     add("--json", action="store_true", help="print JSON instead of tables")
     add("--plot", type=output_file, metavar="FILE", help="also write a .png, .svg or .pdf")

@@ -95,7 +95,7 @@ def _plot(report: Report, blamed: set[str | None], title: str, field: str, due: 
         return f"{_TOP + share * (_HEIGHT - _TOP - _BOTTOM):.1f}"
 
     def label(value: float) -> str:
-        return f"{100 * value:.3g}%" if due else f"{value:.6g}"
+        return f"{float(f'{100 * value:.3g}'):g}%" if due else f"{value:.6g}"
 
     shapes = [f'<text x="{_LEFT}" y="{_HEIGHT - 4}">layers, first to last</text>']
     for tick in (10.0**power for power in range(low, high + 1, 1 + (high - low) // 8)):
