@@ -64,11 +64,8 @@ def unchanged(model: nn.Module) -> Iterator[list[torch.device]]:
         for name, buffer in module.named_buffers(recurse=False)
     ]
     # These rescale their weight's rows in place as they look them up.
-    tables = [
-        (m.weight, m.weight.detach().clone())
-        for m in model.modules()
-        if getattr(m, "max_norm", None)
-    ]
+    embeddings: list[Any] = [m for m in model.modules() if getattr(m, "max_norm", None)]
+    tables = [(m.weight, m.weight.detach().clone()) for m in embeddings]
     layers = [module for module in model.modules() if isinstance(module, Fp8Module)]
     saved = [
         (layer, copy.copy(vars(layer._scaling)), copy.deepcopy(layer._scaling.rows))
