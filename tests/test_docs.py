@@ -35,7 +35,7 @@ def run_page(rank, page, folder):
     return any(event.name == "transformer_fp8::product" for event in profile.events())
 
 
-@pytest.mark.parametrize("page", filter(samples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(samples, PAGES)], ids=lambda page: page.name)
 def test_samples_run_in_fp8(page, tmp_path):
     if page.name == "distributed.md":
         assert run_ranks(2, run_page, page, tmp_path) == [True, True]

@@ -31,6 +31,21 @@ def stock_twin(layer):
     return twin
 
 
+def assert_only_rounding_differs(layer, input, grad):
+    ours, stock = run(layer, input, grad), run(stock_twin(layer), input, grad)
+    weight = layer.weight
+    products = {
+        "forward": (input, weight.T),
+        "input_grad": (grad, weight),
+        "weight_grad": (grad.T, input),
+    }
+    for index, (product, operands) in enumerate(products.items()):
+        te.testing.assert_close(
+            ours[index], stock[index], layer.recipe, product=product, operands=operands
+        )
+    te.testing.assert_close(ours[3], stock[3], reduction_length=len(input))
+
+
 @pytest.mark.parametrize(
     ("bias", "train_weight", "train_input"),
     list(itertools.product(["none", "frozen", "trained"], *[[False, True]] * 2)),
@@ -165,17 +180,14 @@ def test_a_degenerate_step_is_finite_and_harms_no_later_one(backend, recipe, fir
     if first in ("zeros", "empty"):
         assert not layer.weight.grad.any()
     te.update_scales()
-    expected = run(stock_twin(layer), input, grad)
-    assert max(map(relative_error, run(layer, input, grad), expected)) < 0.07
+    assert_only_rounding_differs(layer, input, grad)
 
 
 @recipes
 def test_the_token_count_may_change_every_step(backend, recipe):
     layer = te.Linear(100, 37, recipe=recipe)
-    stock = stock_twin(layer)
     for tokens in range(1, 201, 1 if backend == "cpu" else 13):
-        input, grad = torch.randn(tokens, 100), torch.randn(tokens, 37)
-        assert max(map(relative_error, run(layer, input, grad), run(stock, input, grad))) < 0.09
+        assert_only_rounding_differs(layer, torch.randn(tokens, 100), torch.randn(tokens, 37))
         te.update_scales()
 
 

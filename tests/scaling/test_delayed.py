@@ -245,11 +245,9 @@ def test_a_transformer_engine_program_runs_with_its_import_changed(backend):
         input = torch.randn(8, 16).bfloat16()
         with engine.fp8_autocast(enabled=True, fp8_recipe=recipe, fp8_group=None):
             output = layer(input)
-        assert (
-            0.01
-            < relative_error(output, nn.functional.linear(input, layer.weight, layer.bias))
-            < 0.06
-        )
+        exact = nn.functional.linear(input, layer.weight, layer.bias)
+        te.testing.assert_close(output, exact, recipe, reduction_length=16)
+        assert relative_error(output, exact) > 0.01
     assert layer.fp8_meta["scaling_fwd"].amax_history.shape == (32, 3)
     assert layer.fp8_meta["scaling_bwd"].scale.shape == (2,)
 
