@@ -222,7 +222,8 @@ def run_part(part: str, options: argparse.Namespace) -> dict[str, list[dict[str,
     )
     folder = options.output / f"{part}, {Path(options.model).name}, {setting}"
     folder.mkdir(parents=True, exist_ok=True)
-    files = {(v, seed): folder / f"{v}, seed {seed}.json" for seed in seeds for v in study.variants}
+    chosen = [v for v in study.variants if v in ("baseline", *(options.recipes or study.variants))]
+    files = {(v, seed): folder / f"{v}, seed {seed}.json" for seed in seeds for v in chosen}
     pending = [job for job, file in files.items() if not file.exists()]
     dist.barrier()
     for job in pending if part == "scratch" else pending[rank :: dist.get_world_size()]:
@@ -233,12 +234,13 @@ def run_part(part: str, options: argparse.Namespace) -> dict[str, list[dict[str,
             files[job].with_suffix(".partial").rename(files[job])
             print(f"{part}, {files[job].stem}: {result['high']:.4f}", flush=True)
     dist.barrier()
-    return {v: [json.loads(files[v, seed].read_text()) for seed in seeds] for v in study.variants}
+    return {v: [json.loads(files[v, seed].read_text()) for seed in seeds] for v in chosen}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--parts", nargs="+", choices=STUDIES, default=list(STUDIES))
+    parser.add_argument("--recipes", nargs="+", help="rows beside the baseline; default: all")
     parser.add_argument("--model", default=PRETRAINED, help="to fine-tune")
     parser.add_argument("--seeds", type=int, help="default: each part's own")
     parser.add_argument("--steps", type=int, help="default: each part's own")
@@ -249,6 +251,9 @@ def main() -> None:
     for name in ("seeds", "steps"):
         if (value := getattr(options, name)) is not None and value < 1:
             parser.error(f"--{name} must be at least 1, not {value}")
+    known = sorted({variant for part in options.parts for variant in STUDIES[part].variants})
+    if unknown := set(options.recipes or ()) - set(known):
+        parser.error(f"--recipes takes some of {known}, not {min(unknown)!r}")
     start(options)
     # Sharded runs come last: after them, every optimizer step is a collective.
     order = sorted(set(options.parts), key=lambda part: (part == "scratch", part))

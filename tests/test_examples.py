@@ -137,3 +137,7 @@ def test_the_convergence_study_runs_and_pairs_its_seeds(tmp_path):
     assert len(gaps) == 19
     assert max(abs(float(gap)) for gap in gaps) < 0.2
     assert (tmp_path / "convergence.png").exists()
+
+    again = torchrun("benchmarks/convergence.py", *options, "--parts=stress", "--recipes=row")
+    rows = re.findall(r"^\| (\w+) \| \d.*", again.stdout, re.MULTILINE)
+    assert rows == ["baseline", "row"]
