@@ -8,6 +8,7 @@
 #include <simde/x86/avx512/dpbf16.h>
 #include <simde/x86/avx512/fmadd.h>
 
+#include <cmath>
 #include <cstring>
 
 // Older releases of SIMDe lack these. Each is one conversion for every lane.
@@ -28,4 +29,22 @@ Result convert_lanes(Argument argument) {
   Result result;
   memcpy(&result, to, sizeof result);
   return result;
+}
+
+// As the hardware does it: the odd pair first, and subnormals as zero, which SIMDe keeps.
+#undef _mm512_dpbf16_ps
+inline simde__m512 _mm512_dpbf16_ps(simde__m512 sum, simde__m512bh left, simde__m512bh right) {
+  const auto flush = [](float value) { return std::fabs(value) < 0x1p-126F ? 0 * value : value; };
+  const auto widen = [&](uint32_t bits) { return flush(__builtin_bit_cast(float, bits << 16)); };
+  float sums[16];
+  uint16_t a[32];
+  uint16_t b[32];
+  memcpy(sums, &sum, sizeof sums);
+  memcpy(a, &left, sizeof a);
+  memcpy(b, &right, sizeof b);
+  for (int i = 31; i >= 0; --i) {
+    sums[i / 2] = flush(std::fma(widen(a[i]), widen(b[i]), flush(sums[i / 2])));
+  }
+  memcpy(&sum, sums, sizeof sums);
+  return sum;
 }
