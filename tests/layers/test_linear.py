@@ -31,8 +31,10 @@ def stock_twin(layer):
     return twin
 
 
-def assert_only_rounding_differs(layer, input, grad):
+def assert_only_rounding_differs(layer, input, grad, limit):
     ours, stock = run(layer, input, grad), run(stock_twin(layer), input, grad)
+    # A bound from outside the package, since `assert_close` is code under test too.
+    assert max(map(relative_error, ours, stock)) < limit
     weight = layer.weight
     products = {
         "forward": (input, weight.T),
@@ -180,14 +182,14 @@ def test_a_degenerate_step_is_finite_and_harms_no_later_one(backend, recipe, fir
     if first in ("zeros", "empty"):
         assert not layer.weight.grad.any()
     te.update_scales()
-    assert_only_rounding_differs(layer, input, grad)
+    assert_only_rounding_differs(layer, input, grad, 0.07)
 
 
 @recipes
 def test_the_token_count_may_change_every_step(backend, recipe):
     layer = te.Linear(100, 37, recipe=recipe)
     for tokens in range(1, 201, 1 if backend == "cpu" else 13):
-        assert_only_rounding_differs(layer, torch.randn(tokens, 100), torch.randn(tokens, 37))
+        assert_only_rounding_differs(layer, torch.randn(tokens, 100), torch.randn(tokens, 37), 0.09)
         te.update_scales()
 
 

@@ -247,7 +247,7 @@ def test_a_transformer_engine_program_runs_with_its_import_changed(backend):
             output = layer(input)
         exact = nn.functional.linear(input, layer.weight, layer.bias)
         te.testing.assert_close(output, exact, recipe, reduction_length=16)
-        assert relative_error(output, exact) > 0.01
+        assert 0.01 < relative_error(output, exact) < 0.06
     assert layer.fp8_meta["scaling_fwd"].amax_history.shape == (32, 3)
     assert layer.fp8_meta["scaling_bwd"].scale.shape == (2,)
 
