@@ -100,6 +100,28 @@ def test_one_group_of_two_may_work_alone(from_context):
     assert run_ranks(4, _two_groups, from_context) == [[6], [6], None, None]
 
 
+def _transformer_engine_program(rank):
+    group = dist.new_group()
+    layer = te.Linear(16, 16, params_dtype=torch.bfloat16)
+    recipe = te.DelayedScaling(
+        fp8_format=te.Format.HYBRID, amax_history_len=32, amax_compute_algo="max"
+    )
+    inputs = torch.randn(34, 8, 16).bfloat16() * (1 + rank)
+    for input in inputs:
+        with te.fp8_autocast(enabled=True, fp8_recipe=recipe, fp8_group=group):
+            output = layer(input)
+        exact = nn.functional.linear(input, layer.weight, layer.bias)
+        assert 0.01 < oracle.relative_error(output, exact) < 0.06
+    te.update_scales()
+    history = layer.fp8_meta["scaling_fwd"].amax_history
+    return inputs.abs().max().item(), history[:, 0].max().item()
+
+
+def test_a_transformer_engine_program_reduces_over_its_group():
+    (small, first), (large, second) = run_ranks(2, _transformer_engine_program)
+    assert small < large == first == second
+
+
 def _extra_model(rank):
     extra = experts(1) if rank == 0 else None
     layers = experts(1)
