@@ -38,7 +38,8 @@ set(tensor_sources
     csrc/backends/adaptor.cpp csrc/backends/portable/backend.cpp csrc/backends/portable/blocks.cpp
     csrc/ops/cast.cpp csrc/ops/cast_blocks.cpp csrc/ops/codec.cpp csrc/ops/inspect.cpp
     csrc/ops/norm.cpp csrc/ops/probe.cpp csrc/ops/product.cpp csrc/ops/residual.cpp
-    csrc/ops/rotation.cpp csrc/ops/selection.cpp csrc/ops/source.cpp csrc/ops/update.cpp
+    csrc/ops/rotation.cpp csrc/ops/selection.cpp csrc/ops/source.cpp
+    csrc/ops/transposition.cpp csrc/ops/update.cpp
     csrc/layers/attention.cpp csrc/layers/chain.cpp csrc/layers/linear.cpp
     csrc/layers/operators.cpp csrc/layers/pointwise.cpp csrc/distributed/amax.cpp)
 set(other_sources csrc/bindings.cpp csrc/backends/cpu/backend.cpp)

@@ -15,14 +15,16 @@ target_compile_options(options INTERFACE -std=c++20
 # A new format must not compile until every switch knows it.
 target_compile_options(options INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Werror=switch>)
 
-set(TFP8_CUDA_KERNELS cast.cu cast_blocks.cu norm.cu produce.cu residual.cu rotation.cu update.cu)
+set(TFP8_CUDA_KERNELS cast.cu cast_blocks.cu norm.cu produce.cu residual.cu rotation.cu
+                      transposition.cu update.cu)
 set(TFP8_CUDA_HOST_SOURCES backend.cpp product.cpp)
 list(TRANSFORM TFP8_CUDA_KERNELS PREPEND "${TFP8_SOURCES}/backends/cuda/")
 list(TRANSFORM TFP8_CUDA_HOST_SOURCES PREPEND "${TFP8_SOURCES}/backends/cuda/")
 
 # The CPU kernels for one instruction set. Further arguments are compiler options.
 function(add_cpu_kernels target isa)
-  set(sources cast.cpp cast_blocks.cpp kernels.cpp norm.cpp residual.cpp rotation.cpp)
+  set(sources cast.cpp cast_blocks.cpp kernels.cpp norm.cpp residual.cpp rotation.cpp
+              transposition.cpp)
   if(NOT isa STREQUAL "plain")
     list(APPEND sources few_rows.cpp product.cpp)
   endif()

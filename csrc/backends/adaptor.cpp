@@ -2,6 +2,7 @@
 // kernel cannot read in place.
 #include "backends/adaptor.h"
 
+#include <algorithm>
 #include <array>
 
 #include "backends/layout.h"
@@ -31,7 +32,7 @@ class HeldSource {
         shift_(dense(source.tensors.shift)),
         keep_(dense(source.tensors.keep)) {
     const SourceTensors& tensors = source.tensors;
-    hold_parts(tensors.parts);
+    tensors.side_by_side ? hold_side_by_side(tensors.parts) : hold_parts(tensors.parts);
     view_.dtype = dtype_of(source.first().scalar_type(), "input");
     view_.rows = source.rows.expect_int();
     view_.cols = source.cols.expect_int();
@@ -39,6 +40,8 @@ class HeldSource {
     view_.producer = tensors.producer;
     view_.activation = tensors.activation;
     view_.gated = tensors.gated;
+    view_.half = tensors.half;
+    view_.width = tensors.producer == Producer::ActivationGrad ? aux_.size(1) : view_.cols;
     view_.grad = pointer(aux_);
     view_.stats = pointer<RowStats>(aux_);
     view_.gain = vector_of(gain_, "the norm's weight");
@@ -53,13 +56,26 @@ class HeldSource {
     if (parts.size() > kMaxParts) return hold_parts({at::cat(parts)});
     const bool strided = parts.size() == 1 && parts[0].stride(1) == 1;
     view_.stride = strided ? parts[0].stride(0) : parts[0].size(1);
-    int64_t start = 0;
+    hold(parts, /*along=*/0, strided);
+  }
+
+  void hold_side_by_side(at::TensorList parts) {
+    const auto fits = [](const Tensor& part) { return part.size(1) % kOperandAlignment == 0; };
+    if (parts.size() == 1) return hold_parts(parts);
+    if (parts.size() > kMaxParts || !std::all_of(parts.begin(), parts.end(), fits)) {
+      return hold_parts({at::cat(parts, 1)});
+    }
+    view_.side_by_side = true;
+    hold(parts, /*along=*/1, /*strided=*/false);
+  }
+
+  void hold(at::TensorList parts, int64_t along, bool strided) {
     for (size_t i = 0; i < kMaxParts; ++i) {
-      view_.part_start[i] = start;
+      view_.part_start[i + 1] = view_.part_start[i];
       if (i >= parts.size()) continue;
       parts_[i] = strided ? parts[i] : parts[i].contiguous();
       view_.part[i] = parts_[i].data_ptr();
-      start += parts[i].size(0);
+      view_.part_start[i + 1] += parts[i].size(along);
     }
   }
 
@@ -83,6 +99,42 @@ class HeldOperand {
   CastSpec spec_;
 };
 
+// Likewise for a cast with one scale, whose outputs it allocates.
+class HeldCast {
+ public:
+  HeldCast(const KernelBackend& kernels, const CheckedSource& checked, const Source& source,
+           const CastSpec& spec, const StoredScale& stored, const CastOutputs& outputs)
+      : result_(allocate_cast(checked, spec, outputs)), stored_(packed(stored.record)) {
+    const at::TensorOptions floats = result_.straight.scales.options();
+    if (outputs.sums) result_.sums = at::empty({source.cols}, floats.dtype(outputs.sums));
+    const int64_t size = kernels.cast_scratch(source.rows, source.cols, outputs.sums.has_value());
+    if (size > 0) scratch_ = at::empty({size}, floats);
+    view_ = {
+        .source = source,
+        .rule = spec.rule(),
+        .stored = pointer<ScaleRecord>(stored_),
+        .running_amax = stored.raise_amax
+                            ? pointer<float>(stored.record) + kAmax * stored.record.stride(0)
+                            : nullptr,
+        .measure = stored.measure,
+        .record = pointer<ScaleRecord>(result_.straight.scales),
+        .data = pointer<uint8_t>(result_.straight.data),
+        .transposed = pointer<uint8_t>(result_.transposed.data),
+        .column_sums = pointer(result_.sums),
+        .sums_dtype = dtype_of(outputs.sums.value_or(at::kFloat), "the column sums"),
+        .scratch = pointer<float>(scratch_),
+    };
+  }
+
+  const Cast& view() const { return view_; }
+  CastResult take_result() { return std::move(result_); }
+
+ private:
+  CastResult result_;
+  Tensor stored_, scratch_;
+  Cast view_{};
+};
+
 class Adaptor final : public Backend {
  public:
   explicit Adaptor(std::shared_ptr<const KernelBackend> kernels) : kernels_(std::move(kernels)) {}
@@ -91,31 +143,23 @@ class Adaptor final : public Backend {
 
   CastResult cast(const CheckedSource& source, const CastSpec& spec, const StoredScale& stored,
                   const CastOutputs& outputs) const override {
-    CastResult result = allocate_cast(source, spec, outputs);
-    const at::TensorOptions floats = result.straight.scales.options();
-    if (outputs.sums) result.sums = at::empty_symint({source.cols}, floats.dtype(outputs.sums));
-    const Tensor aligned = packed(stored.record);
     const HeldSource held(source);
-    Tensor scratch;
-    const int64_t size =
-        kernels_->cast_scratch(held.view().rows, held.view().cols, outputs.sums.has_value());
-    if (size > 0) scratch = at::empty({size}, floats);
-    kernels_->cast({
-        .source = held.view(),
-        .rule = spec.rule(),
-        .stored = pointer<ScaleRecord>(aligned),
-        .running_amax = stored.raise_amax
-                            ? pointer<float>(stored.record) + kAmax * stored.record.stride(0)
-                            : nullptr,
-        .measure = stored.measure,
-        .record = pointer<ScaleRecord>(result.straight.scales),
-        .data = pointer<uint8_t>(result.straight.data),
-        .transposed = pointer<uint8_t>(result.transposed.data),
-        .column_sums = pointer(result.sums),
-        .sums_dtype = dtype_of(outputs.sums.value_or(at::kFloat), "the column sums"),
-        .scratch = pointer<float>(scratch),
-    });
-    return result;
+    HeldCast cast(*kernels_, source, held.view(), spec, stored, outputs);
+    kernels_->cast(cast.view());
+    return cast.take_result();
+  }
+
+  std::array<CastResult, 2> cast_halves(const CheckedSource& source, const CastSpec& spec,
+                                        const std::array<StoredScale, 2>& stored,
+                                        const CastOutputs& outputs) const override {
+    const HeldSource held(source);
+    Source half = held.view();
+    half.half = Half::Gate;
+    HeldCast gate(*kernels_, source, half, spec, stored[0], outputs);
+    half.half = Half::Value;
+    HeldCast value(*kernels_, source, half, spec, stored[1], outputs);
+    kernels_->cast_halves(gate.view(), value.view());
+    return {gate.take_result(), value.take_result()};
   }
 
   CastResult cast_blocks(const CheckedSource& source, const CastSpec& spec,
@@ -147,6 +191,12 @@ class Adaptor final : public Backend {
 
   void produce(const Tensor& out, const CheckedSource& source) const override {
     kernels_->produce(HeldSource(source).view(), out.data_ptr());
+  }
+
+  void transpose(const Tensor& out, const Tensor& bytes) const override {
+    const Tensor rows = bytes.stride(1) == 1 ? bytes : bytes.contiguous();
+    kernels_->transpose({pointer<uint8_t>(rows), rows.size(0), rows.size(1), rows.stride(0),
+                         pointer<uint8_t>(out)});
   }
 
   Declined product(const Tensor& out, const ProductTensors& product) const override {
@@ -218,20 +268,20 @@ class Adaptor final : public Backend {
     return stats;
   }
 
-  std::tuple<Tensor, Tensor> norm_backward(const Tensor& grad, const Tensor& input,
-                                           const Tensor& stats, const Tensor& gain, bool centered,
-                                           bool zero_centered) const override {
-    const Tensor dy = grad.contiguous();
-    const Tensor x = input.contiguous();
-    const Tensor row_stats = stats.contiguous();
-    const Tensor gains = gain.contiguous();
+  std::tuple<Tensor, Tensor> norm_backward(const NormGradTensors& norm) const override {
+    const Tensor dy = norm.grad.contiguous();
+    const Tensor x = norm.input.contiguous();
+    const Tensor row_stats = norm.stats.contiguous();
+    const Tensor gains = norm.gain.contiguous();
+    const Tensor skip = dense(norm.skip);
     const Tensor grad_input = at::empty(x.sizes(), x.options());
     const Tensor strips = at::empty({2, ceil_div(x.size(0), kNormStripRows), x.size(1)},
                                     x.options().dtype(at::kFloat));
     kernels_->norm_backward({dy.data_ptr(), x.data_ptr(), dtype_of(x.scalar_type(), "input"),
-                             x.size(0), x.size(1), centered, pointer<RowStats>(row_stats),
-                             vector_of(gains, "the norm's weight"), zero_centered ? 1.0F : 0.0F,
-                             grad_input.data_ptr(), pointer<float>(strips)});
+                             x.size(0), x.size(1), norm.centered, pointer<RowStats>(row_stats),
+                             vector_of(gains, "the norm's weight"),
+                             norm.zero_centered ? 1.0F : 0.0F, pointer(skip), grad_input.data_ptr(),
+                             pointer<float>(strips)});
     return {grad_input, strips.sum(1)};
   }
 

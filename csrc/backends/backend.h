@@ -2,6 +2,7 @@
 // the device and keep meta tensors away.
 #pragma once
 
+#include <array>
 #include <string>
 #include <tuple>
 
@@ -32,6 +33,12 @@ struct ResidualTensors {
   Tensor row_scale;
 };
 
+// `skip` may be undefined.
+struct NormGradTensors {
+  Tensor grad, input, stats, gain, skip;
+  bool centered, zero_centered;
+};
+
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -40,10 +47,16 @@ class Backend {
   // For Grain::Tensor.
   virtual CastResult cast(const CheckedSource& source, const CastSpec& spec,
                           const StoredScale& stored, const CastOutputs& outputs) const = 0;
+  // The gate's and the value's half of a gated activation's gradient. `source` describes either.
+  virtual std::array<CastResult, 2> cast_halves(const CheckedSource& source, const CastSpec& spec,
+                                                const std::array<StoredScale, 2>& stored,
+                                                const CastOutputs& outputs) const = 0;
   // For the finer grains. The source is not empty.
   virtual CastResult cast_blocks(const CheckedSource& source, const CastSpec& spec,
                                  const CastOutputs& outputs) const = 0;
   virtual void produce(const Tensor& out, const CheckedSource& source) const = 0;
+  // `out` is padded, and `bytes` is not empty.
+  virtual void transpose(const Tensor& out, const Tensor& bytes) const = 0;
 
   // No size is zero. If it declines, `out` is untouched.
   virtual Declined product(const Tensor& out, const ProductTensors& product) const = 0;
@@ -54,9 +67,7 @@ class Backend {
 
   virtual Tensor norm_stats(const Tensor& input, bool centered, double eps) const = 0;
   // The input's gradient, and the gain's and shift's as two rows.
-  virtual std::tuple<Tensor, Tensor> norm_backward(const Tensor& grad, const Tensor& input,
-                                                   const Tensor& stats, const Tensor& gain,
-                                                   bool centered, bool zero_centered) const = 0;
+  virtual std::tuple<Tensor, Tensor> norm_backward(const NormGradTensors& norm) const = 0;
 
   virtual void rotate(const Tensor& out, const Tensor& input, const Tensor& cos, const Tensor& sin,
                       bool interleaved) const = 0;

@@ -23,10 +23,12 @@ struct Operand {
 
 // A core Source, held as tensors. Absent tensors are undefined.
 struct SourceTensors {
-  std::vector<Tensor> parts;  // 2-D, stacked by rows
+  std::vector<Tensor> parts;  // 2-D, stacked by rows unless `side_by_side`
+  bool side_by_side = false;
   Producer producer = Producer::Identity;
   Activation activation = Activation::Gelu;
   bool gated = false;
+  Half half = Half::Both;
   bool zero_centered = false;
   Tensor aux = {};  // a norm's statistics, or the gradient of an activation's output
   Tensor gain = {};
@@ -40,6 +42,12 @@ struct CheckedSource {
   c10::SymInt rows, cols;  // of the produced matrix
 
   const Tensor& first() const { return tensors.parts.front(); }
+
+  CheckedSource with_half(Half half) const {
+    CheckedSource other = *this;
+    other.tensors.half = half;
+    return other;
+  }
 };
 
 // Which outputs of a cast are wanted.

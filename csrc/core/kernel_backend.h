@@ -101,8 +101,16 @@ struct NormBackward {
   const RowStats* stats;
   Vector gain;
   float gain_offset;
+  const void* skip;  // if given, a gradient that passed the norm by, and is added to `grad_input`
   void* grad_input;
   float* strips;  // [2, strips, cols]: for the gain, then for the shift
+};
+
+// out[padded(cols), padded(rows)] = input[rows, cols]^T, in bytes. The padding is zero.
+struct Transposition {
+  const uint8_t* input;
+  int64_t rows, cols, stride;  // none is zero
+  uint8_t* out;
 };
 
 // Rotary embedding (rope) of x[outer, inner, heads, width] into a contiguous `out`. The first
@@ -144,7 +152,14 @@ class KernelBackend {
 
   virtual int64_t cast_scratch(int64_t rows, int64_t cols, bool column_sums) const = 0;
   virtual void cast(const Cast& cast) const = 0;
+  // Both halves of a gated activation's gradient, each with its own scale. They differ only in
+  // `source.half`, their stored scales and their outputs.
+  virtual void cast_halves(const Cast& gate, const Cast& value) const {
+    cast(gate);
+    cast(value);
+  }
   virtual void cast_blocks(const BlockCast& cast) const = 0;
+  virtual void transpose(const Transposition& transposition) const = 0;
   // Writes the source, unpadded, in its own dtype.
   virtual void produce(const Source& source, void* out) const = 0;
 

@@ -11,6 +11,7 @@ enum class ScaleSource : int {
   Measured,  // from this tensor's amax: current scaling
   Stored,    // from the delayed state, whatever this tensor holds
   Guarded,   // from the delayed state, unless that is badly stale
+  Hinted,    // as Measured, but an earlier cast's scale is tried first, which saves a pass
 };
 
 struct ScaleRule {
@@ -76,10 +77,19 @@ TFP8_INLINE bool is_stale(float stored_scale, bool has_history, float amax, cons
          landed * headroom(rule.margin) < facts_of(rule.format).lowest_useful_amax;
 }
 
-// The scale that a cast ends up with once its amax is known. `stored` is null for Measured.
+// Whether the pass that measures also writes, at the stored scale. Before its first update delayed
+// state has no scale worth trying. `stored` is null for Measured.
+TFP8_INLINE bool writes_at_once(const ScaleRecord* stored, const ScaleRule& rule) {
+  return rule.source == ScaleSource::Guarded ? stored->mark != 0
+                                             : rule.source != ScaleSource::Measured;
+}
+
+// The scale that a cast ends up with once its amax is known.
 TFP8_INLINE ScaleRecord settle_scale(const ScaleRecord* stored, float amax, const ScaleRule& rule) {
   const bool recast =
-      rule.source == ScaleSource::Guarded && is_stale(stored->scale, stored->mark != 0, amax, rule);
+      rule.source == ScaleSource::Guarded
+          ? is_stale(stored->scale, stored->mark != 0, amax, rule)
+          : rule.source == ScaleSource::Hinted && scale_for(amax, rule) != stored->scale;
   const bool fresh = recast || rule.source == ScaleSource::Measured;
   const float scale = fresh ? scale_for(amax, rule) : stored->scale;
   return {1 / scale, scale, amax, recast ? 1.0F : 0.0F};

@@ -27,21 +27,29 @@ struct Vector {
   Dtype dtype;
 };
 
-// Query, key and value weights are read in place, as one stacked matrix.
+// Which columns of a gated activation's gradient are produced.
+enum class Half : int { Both, Gate, Value };
+
+// Query, key and value, their weights or their gradients, are read in place as one matrix x.
 constexpr int kMaxParts = 3;
 
 struct Source {
   Dtype dtype;
   int64_t rows, cols;  // of the produced matrix
+  // Parts are stacked by rows, or lie side by side. Then each is contiguous, and a multiple of 16
+  // columns wide.
+  bool side_by_side;
   const void* part[kMaxParts];
-  int64_t part_start[kMaxParts];  // first row; `rows` for an unused part
-  int64_t stride;                 // between rows of x, in elements
-  const uint8_t* keep;            // if given, rows marked 0 are produced as zeros
+  int64_t part_start[kMaxParts + 1];  // first row or column; the total for an unused part
+  int64_t stride;                     // between rows of stacked parts, in elements
+  const uint8_t* keep;                // if given, rows marked 0 are produced as zeros
 
   Producer producer;
   Activation activation;
   bool gated;
-  const void* grad;  // contiguous, in `dtype`
+  Half half;
+  int64_t width;     // of the activation's output. Gated, x has the gate and then the value.
+  const void* grad;  // [rows, width], contiguous, in `dtype`
   const RowStats* stats;
   Vector gain, shift;
   float gain_offset;  // 1 for a zero-centred gain
@@ -50,14 +58,29 @@ struct Source {
     return row < rows && (keep == nullptr || keep[row] != 0);
   }
 
-  // Constant indices only: a computed one would put a kernel's copy of this struct in local memory.
-  TFP8_INLINE const void* row_data(int64_t row) const {
+  // The column of the whole gradient at which the produced matrix starts.
+  TFP8_INLINE int64_t first_grad_col() const { return half == Half::Value ? width : 0; }
+
+  // Where the part that holds a column ends. Up to there, a row's elements are neighbours.
+  TFP8_INLINE int64_t part_end(int64_t col) const {
+    if (!side_by_side) return INT64_MAX;
+    return col >= part_start[2]   ? part_start[3]
+           : col >= part_start[1] ? part_start[2]
+                                  : part_start[1];
+  }
+
+  // An element of x. Constant indices only: a computed one would put a kernel's copy of this
+  // struct in local memory.
+  TFP8_INLINE const void* at(int64_t row, int64_t col) const {
     static_assert(kMaxParts == 3);
-    const void* base = row >= part_start[2] ? part[2] : row >= part_start[1] ? part[1] : part[0];
-    const int64_t first = row >= part_start[2]   ? part_start[2]
-                          : row >= part_start[1] ? part_start[1]
-                                                 : 0;
-    return static_cast<const char*>(base) + (row - first) * stride * size_of(dtype);
+    const int64_t line = side_by_side ? col : row;
+    const void* base = line >= part_start[2] ? part[2] : line >= part_start[1] ? part[1] : part[0];
+    const int64_t first = line >= part_start[2]   ? part_start[2]
+                          : line >= part_start[1] ? part_start[1]
+                                                  : 0;
+    const int64_t index =
+        side_by_side ? row * (part_end(col) - first) + col - first : (row - first) * stride + col;
+    return static_cast<const char*>(base) + index * size_of(dtype);
   }
 };
 

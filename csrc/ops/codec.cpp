@@ -8,7 +8,15 @@ namespace {
 enum RuleField : size_t { kFormat, kSource, kMargin, kPowerOfTwo, kRuleSize };
 static_assert(kRuleSize == std::tuple_size_v<RuleFields>);
 
-enum ProducerField : size_t { kKind, kActivation, kGated, kZeroCentered, kProducerSize };
+enum ProducerField : size_t {
+  kKind,
+  kActivation,
+  kGated,
+  kZeroCentered,
+  kSideBySide,
+  kHalf,
+  kProducerSize
+};
 static_assert(kProducerSize == std::tuple_size_v<ProducerFields>);
 
 enum PlanField : size_t {
@@ -71,7 +79,7 @@ CastSpec decode_rule(at::IntArrayRef rule, Grain grain) {
                     " entries, not ", rule);
   return {.format = decode_format(rule[kFormat]),
           .grain = grain,
-          .source = decode_enum(rule[kSource], ScaleSource::Guarded, "scale source"),
+          .source = decode_enum(rule[kSource], ScaleSource::Hinted, "scale source"),
           .margin = decode_margin(rule[kMargin]),
           .power_of_two = rule[kPowerOfTwo] != 0};
 }
@@ -82,17 +90,22 @@ ProducerFields encode_producer(const SourceTensors& source) {
   producer[kActivation] = static_cast<int64_t>(source.activation);
   producer[kGated] = source.gated;
   producer[kZeroCentered] = source.zero_centered;
+  producer[kSideBySide] = source.side_by_side;
+  producer[kHalf] = static_cast<int64_t>(source.half);
   return producer;
 }
 
-SourceTensors decode_producer(at::IntArrayRef producer) {
-  if (producer.empty()) return {};
-  TORCH_CHECK_VALUE(producer.size() == kProducerSize, "producer must have ", size_t{kProducerSize},
-                    " entries, not ", producer);
+SourceTensors decode_producer(at::IntArrayRef fields) {
+  TORCH_CHECK_VALUE(fields.size() <= kProducerSize, "producer can have ", size_t{kProducerSize},
+                    " entries, not ", fields);
+  ProducerFields producer{};
+  std::copy(fields.begin(), fields.end(), producer.begin());
   return {.parts = {},
+          .side_by_side = producer[kSideBySide] != 0,
           .producer = decode_enum(producer[kKind], Producer::ActivationGrad, "producer"),
           .activation = decode_activation(producer[kActivation]),
           .gated = producer[kGated] != 0,
+          .half = decode_enum(producer[kHalf], Half::Value, "half"),
           .zero_centered = producer[kZeroCentered] != 0};
 }
 

@@ -18,10 +18,10 @@ using RuleFields = std::array<int64_t, 4>;
 RuleFields encode_rule(const CastSpec& spec);
 CastSpec decode_rule(at::IntArrayRef rule, Grain grain);
 
-// A `producer` is a source without its tensors.
-using ProducerFields = std::array<int64_t, 4>;
+// A `producer` is a source without its tensors. Entries that are left off the end are zero.
+using ProducerFields = std::array<int64_t, 6>;
 ProducerFields encode_producer(const SourceTensors& source);
-SourceTensors decode_producer(at::IntArrayRef producer);
+SourceTensors decode_producer(at::IntArrayRef fields);
 
 Plan decode_plan(at::IntArrayRef plan);
 ProductState decode_state(at::TensorList state, const Plan& plan);

@@ -23,20 +23,25 @@ Tensor norm_stats_kernel(const Tensor& input, bool centered, double eps) {
 
 std::tuple<Tensor, Tensor> norm_backward_kernel(const Tensor& grad, const Tensor& input,
                                                 const Tensor& stats, const Tensor& gain,
-                                                bool centered, bool zero_centered) {
+                                                bool centered, bool zero_centered,
+                                                const OptionalTensor& skip) {
   const at::TensorOptions options = wide_options(input);
   check_shape(grad, "the norm's gradient", input.sym_sizes(), input.device());
   check_dtype(grad, "the norm's gradient", input.scalar_type());
   check_shape(stats, "the norm's statistics", {input.sym_size(0), 2}, input.device());
   check_dtype(stats, "the norm's statistics", at::toOpMathType(input.scalar_type()));
   check_shape(gain, "the norm's weight", {input.sym_size(1)}, input.device());
+  if (skip) {
+    check_shape(*skip, "the skip gradient", input.sym_sizes(), input.device());
+    check_dtype(*skip, "the skip gradient", input.scalar_type());
+  }
   if (input.is_meta()) {
     return {at::empty_symint(input.sym_sizes(), input.options()),
             at::empty_symint({2, input.sym_size(1)}, options)};
   }
   const c10::DeviceGuard guard(input.device());
   return backend_for(input.device(), input.scalar_type())
-      .norm_backward(grad, input, stats, gain, centered, zero_centered);
+      .norm_backward({grad, input, stats, gain, skip.value_or(Tensor()), centered, zero_centered});
 }
 
 }  // namespace
@@ -48,10 +53,10 @@ Tensor norm_stats(const Tensor& input, bool centered, double eps) {
 
 std::tuple<Tensor, Tensor> norm_backward(const Tensor& grad, const Tensor& input,
                                          const Tensor& stats, const Tensor& gain, bool centered,
-                                         bool zero_centered) {
+                                         bool zero_centered, const Tensor& skip) {
   static const auto op =
       find_operator<decltype(norm_backward_kernel)>("transformer_fp8::norm_backward");
-  return op.call(grad, input, stats, gain, centered, zero_centered);
+  return op.call(grad, input, stats, gain, centered, zero_centered, optional(skip));
 }
 
 TORCH_LIBRARY_FRAGMENT(transformer_fp8, library) {
@@ -60,7 +65,7 @@ TORCH_LIBRARY_FRAGMENT(transformer_fp8, library) {
   define<norm_backward_kernel>(
       library,
       "norm_backward(Tensor grad, Tensor input, Tensor stats, Tensor gain, "
-      "bool centered, bool zero_centered) -> (Tensor, Tensor)");
+      "bool centered, bool zero_centered, Tensor? skip=None) -> (Tensor, Tensor)");
 }
 
 }  // namespace tfp8::ops

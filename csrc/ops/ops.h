@@ -1,6 +1,7 @@
 // The primitive operators, called through the dispatcher so that torch.compile sees each one.
 #pragma once
 
+#include <array>
 #include <tuple>
 
 #include "backends/operand.h"
@@ -14,8 +15,15 @@ CastResult cast(const SourceTensors& source, const CastSpec& spec, const Tensor&
 // Casts at the scale of an earlier cast's record, without measuring.
 CastResult cast_again(const SourceTensors& source, Format format, const Tensor& record,
                       CastOutputs outputs);
+// The gate's and the value's half of a gated activation's gradient, each with its own scale.
+std::array<CastResult, 2> cast_halves(SourceTensors source, const CastSpec& spec,
+                                      const std::array<Tensor, 2>& stored, CastOutputs outputs);
+// Raises the amax of delayed state to that of a cast which was made without it.
+void raise_amax(const Tensor& state, const Tensor& record);
 CastResult cast_blocks(const SourceTensors& source, const CastSpec& spec, CastOutputs outputs);
 Tensor produce(const SourceTensors& source);
+// Padded, from bytes that need not be.
+Tensor transpose_bytes(const Tensor& bytes);
 
 // left[rows, depth] * right[cols, depth]^T, before padding.
 struct ProductSizes {
@@ -34,10 +42,10 @@ Tensor dequantize(const Operand& operand, c10::SymInt rows, c10::SymInt cols);
 void tally(const Tensor& totals, const Tensor& values, const Operand& operand);
 
 Tensor norm_stats(const Tensor& input, bool centered, double eps);
-// The input's gradient, and the gain's and shift's as two rows.
+// The input's gradient plus `skip`, if defined, and the gain's and shift's as two rows.
 std::tuple<Tensor, Tensor> norm_backward(const Tensor& grad, const Tensor& input,
                                          const Tensor& stats, const Tensor& gain, bool centered,
-                                         bool zero_centered);
+                                         bool zero_centered, const Tensor& skip = {});
 
 Tensor rotate(const Tensor& input, const Tensor& cos, const Tensor& sin, bool interleaved);
 

@@ -14,16 +14,22 @@ CheckedSource checked_source(at::TensorList input, at::IntArrayRef producer,
   const Tensor& first = input.front();
   check_floating(first, "input");
   const at::Device device = first.device();
-  c10::SymInt rows = 0;
+  SourceTensors tensors = decode_producer(producer);
+  const bool beside = tensors.side_by_side;
+  c10::SymInt total = 0;
   for (const Tensor& part : input) {
     check_matrix(part, "input");
-    check_shape(part, "a part of the input", {part.sym_size(0), first.sym_size(1)}, device);
+    check_shape(part, "a part of the input",
+                {(beside ? first : part).sym_size(0), (beside ? part : first).sym_size(1)}, device);
     check_dtype(part, "a part of the input", first.scalar_type());
-    rows += part.sym_size(0);
+    total += part.sym_size(beside ? 1 : 0);
   }
-  c10::SymInt cols = first.sym_size(1);
+  c10::SymInt rows = beside ? first.sym_size(0) : total;
+  c10::SymInt cols = beside ? total : first.sym_size(1);
 
-  SourceTensors tensors = decode_producer(producer);
+  const bool has_halves = tensors.producer == Producer::ActivationGrad && tensors.gated;
+  TORCH_CHECK_VALUE(has_halves || tensors.half == Half::Both, "producer ", producer,
+                    " has no halves");
   tensors.parts = input.vec();
   tensors.aux = aux.value_or(Tensor());
   tensors.gain = gain.value_or(Tensor());
@@ -48,6 +54,7 @@ CheckedSource checked_source(at::TensorList input, at::IntArrayRef producer,
     } else {
       check_shape(tensors.aux, "the activation's gradient", {rows, width}, device);
       check_dtype(tensors.aux, "the activation's gradient", first.scalar_type());
+      if (tensors.half != Half::Both) cols = width;
     }
   }
   if (tensors.keep.defined()) {

@@ -59,16 +59,22 @@ class Fenced final : public KernelBackend {
   }
 
   void cast(const Cast& original) const override {
-    Cast cast = original;
-    const Source& source = cast.source;
     Outputs outputs;
-    outputs.replace(cast.record, sizeof(ScaleRecord));
-    outputs.replace(cast.data, padded(source.rows) * padded(source.cols));
-    outputs.replace(cast.transposed, padded(source.rows) * padded(source.cols));
-    outputs.replace(cast.column_sums, source.cols * size_of(cast.sums_dtype));
-    outputs.replace(cast.scratch,
-                    4 * cast_scratch(source.rows, source.cols, cast.column_sums != nullptr));
-    inner_->cast(cast);
+    inner_->cast(fenced(original, outputs));
+    outputs.copy_back();
+  }
+
+  void cast_halves(const Cast& gate, const Cast& value) const override {
+    Outputs outputs;
+    inner_->cast_halves(fenced(gate, outputs), fenced(value, outputs));
+    outputs.copy_back();
+  }
+
+  void transpose(const Transposition& original) const override {
+    Transposition transposition = original;
+    Outputs outputs;
+    outputs.replace(transposition.out, padded(original.rows) * padded(original.cols));
+    inner_->transpose(transposition);
     outputs.copy_back();
   }
 
@@ -133,6 +139,17 @@ class Fenced final : public KernelBackend {
   }
 
  private:
+  Cast fenced(Cast cast, Outputs& outputs) const {
+    const Source& source = cast.source;
+    outputs.replace(cast.record, sizeof(ScaleRecord));
+    outputs.replace(cast.data, padded(source.rows) * padded(source.cols));
+    outputs.replace(cast.transposed, padded(source.rows) * padded(source.cols));
+    outputs.replace(cast.column_sums, source.cols * size_of(cast.sums_dtype));
+    outputs.replace(cast.scratch,
+                    4 * cast_scratch(source.rows, source.cols, cast.column_sums != nullptr));
+    return cast;
+  }
+
   std::unique_ptr<KernelBackend> inner_ = cuda::make_backend(
       next_device_++,
       {host::stream, [] { return reinterpret_cast<cublasLtHandle_t>(&host::counts); }});

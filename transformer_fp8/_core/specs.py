@@ -17,6 +17,7 @@ class ScaleSource(IntEnum):
     MEASURED = 0  # from the tensor's own amax
     STORED = 1
     GUARDED = 2  # stored, unless that would clip or crush the tensor
+    HINTED = 3  # as MEASURED, but an earlier cast's scale is tried first
 
 
 class Grain(IntEnum):

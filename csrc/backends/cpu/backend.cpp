@@ -45,7 +45,7 @@ class CpuBackend final : public KernelBackend {
   }
 
   void cast(const Cast& cast) const override {
-    const bool measure_first = cast.rule.source == ScaleSource::Measured;
+    const bool measure_first = !writes_at_once(cast.stored, cast.rule);
     CastPass pass{&cast.source, cast.rule.format, 1, nullptr, nullptr, nullptr};
     if (cast.column_sums != nullptr) pass.strip_sums = cast.scratch;
     if (!measure_first) {
@@ -79,6 +79,15 @@ class CpuBackend final : public KernelBackend {
                                  tile % across * kBlockSide);
       });
     }
+  }
+
+  void transpose(const Transposition& transposition) const override {
+    const int64_t across = ceil_div(transposition.cols, kTileCols);
+    for_each(ceil_div(transposition.rows, kTileRows) * across, kTileRows * kTileCols / 4,
+             [&](int64_t tile) {
+               kernels_.transpose_tile(transposition, tile / across * kTileRows,
+                                       tile % across * kTileCols);
+             });
   }
 
   void produce(const Source& source, void* out) const override {

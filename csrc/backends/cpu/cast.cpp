@@ -50,9 +50,10 @@ void cast_stretch(const CastPass& pass, const RowReader& reader, int64_t row, in
                   int64_t count, float* sums, uint8_t* out, Floats& amax) {
   const Source& source = *pass.source;
   const bool in_place = source.producer == Producer::Identity && count % (2 * kLanes) == 0 &&
-                        count == padded(count) && sums == nullptr;
+                        count == padded(count) && sums == nullptr &&
+                        col + count <= source.part_end(col);
   if (in_place) {
-    const char* from = static_cast<const char*>(source.row_data(row)) + col * size_of(source.dtype);
+    const char* from = static_cast<const char*>(source.at(row, col));
     if (source.dtype == Dtype::Float32) {
       return cast_floats<format>(reinterpret_cast<const float*>(from), count, pass.scale, out,
                                  amax);

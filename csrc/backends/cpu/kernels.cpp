@@ -11,6 +11,7 @@ const Kernels kKernels = {
     .cast_row = cast_row,
     .cast_block_tile = cast_block_tile,
     .finish_sums = finish_sums,
+    .transpose_tile = transpose_tile,
     .produce_row = produce_row,
     .norm_stats_row = norm_stats_row,
     .norm_backward_strip = norm_backward_strip,

@@ -47,6 +47,7 @@ struct Kernels {
   // `measuring` is the pass that finds the amax of whole rows and columns, for Grain::Row.
   void (*cast_block_tile)(const BlockCast& cast, bool measuring, int64_t row, int64_t col);
   void (*finish_sums)(const Cast& cast, int64_t col);
+  void (*transpose_tile)(const Transposition& transposition, int64_t row, int64_t col);
   void (*produce_row)(const Source& source, int64_t row, void* out);
   void (*norm_stats_row)(const NormStats& norm, int64_t row);
   void (*norm_backward_strip)(const NormBackward& norm, int64_t strip);
@@ -61,6 +62,7 @@ float cast_tile(const CastPass& pass, int64_t row, int64_t col);
 float cast_row(const CastPass& pass, int64_t row);
 void cast_block_tile(const BlockCast& cast, bool measuring, int64_t row, int64_t col);
 void finish_sums(const Cast& cast, int64_t col);
+void transpose_tile(const Transposition& transposition, int64_t row, int64_t col);
 void produce_row(const Source& source, int64_t row, void* out);
 void norm_stats_row(const NormStats& norm, int64_t row);
 void norm_backward_strip(const NormBackward& norm, int64_t strip);

@@ -91,6 +91,13 @@ void norm_backward_strip(const NormBackward& norm, int64_t strip) {
         store(result + i,
               (load<Floats>(result + i) - mean_grad[r] - unit * mean_product[r]) * rstd);
       }
+      if (norm.skip != nullptr) {
+        float* skip = stretch.grad.values;
+        read_floats(norm.skip, norm.dtype, (first + r) * norm.cols + col, count, skip);
+        for (int64_t i = 0; i < count; i += kLanes) {
+          store(result + i, load<Floats>(result + i) + load<Floats>(skip + i));
+        }
+      }
       write_floats(result, norm.grad_input, norm.dtype, (first + r) * norm.cols + col, count);
     }
     memcpy(norm.strips + strip * norm.cols + col, gain.values, count * sizeof(float));

@@ -37,7 +37,7 @@ class RowReader {
       case Producer::Activation:
         read_input(row, col_, count_, out);
         apply_activation<false>(out, count_);
-        if (source_.gated) multiply_by(source_.row_data(row), source_.cols + col_, count_, out);
+        if (source_.gated) multiply_by_value(row, col_, count_, out);
         return;
       case Producer::ActivationGrad:
         return differentiate(row, out);
@@ -45,15 +45,29 @@ class RowReader {
   }
 
   void read_input(int64_t row, int64_t col, int64_t count, float* out) const {
-    read_floats(source_.row_data(row), source_.dtype, col, count, out);
+    for (int64_t done = 0; done < count;) {
+      const int64_t run = smaller(count - done, source_.part_end(col + done) - (col + done));
+      read_floats(source_.at(row, col + done), source_.dtype, 0, run, out + done);
+      done += run;
+    }
   }
 
-  void multiply_by(const void* base, int64_t first, int64_t count, float* out) const {
-    Stretch factor;
-    read_floats(base, source_.dtype, first, count, factor.values);
+  static void multiply_by(const Stretch& factor, int64_t count, float* out) {
     for (int64_t i = 0; i < count; i += kLanes) {
       store(out + i, load<Floats>(out + i) * load<Floats>(factor.values + i));
     }
+  }
+
+  void multiply_by_value(int64_t row, int64_t col, int64_t count, float* out) const {
+    Stretch value;
+    read_input(row, source_.width + col, count, value.values);
+    multiply_by(value, count, out);
+  }
+
+  void multiply_by_grad(int64_t row, int64_t col, int64_t count, float* out) const {
+    Stretch grad;
+    read_floats(source_.grad, source_.dtype, row * source_.width + col, count, grad.values);
+    multiply_by(grad, count, out);
   }
 
   template <bool slope>
@@ -79,19 +93,19 @@ class RowReader {
 
   // Gated, the left half is grad * act'(left) * right and the right half is grad * act(left).
   void differentiate(int64_t row, float* out) const {
-    const int64_t width = source_.gated ? source_.cols / 2 : source_.cols;
-    const int64_t left = larger<int64_t>(0, smaller(count_, width - col_));
+    const int64_t first = source_.first_grad_col() + col_;
+    const int64_t left = larger<int64_t>(0, smaller(count_, source_.width - first));
     if (left > 0) {
-      read_input(row, col_, left, out);
+      read_input(row, first, left, out);
       apply_activation<true>(out, left);
-      if (source_.gated) multiply_by(source_.row_data(row), width + col_, left, out);
-      multiply_by(source_.grad, row * width + col_, left, out);
+      if (source_.gated) multiply_by_value(row, first, left, out);
+      multiply_by_grad(row, first, left, out);
     }
     if (const int64_t right = count_ - left; right > 0) {
-      const int64_t col = col_ + left - width;
+      const int64_t col = first + left - source_.width;
       read_input(row, col, right, out + left);
       apply_activation<false>(out + left, right);
-      multiply_by(source_.grad, row * width + col, right, out + left);
+      multiply_by_grad(row, col, right, out + left);
     }
   }
 

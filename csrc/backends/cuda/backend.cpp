@@ -39,6 +39,10 @@ class CudaBackend final : public KernelBackend {
     launch_block_cast(cast, runtime_.stream());
   }
 
+  void transpose(const Transposition& transposition) const override {
+    launch_transposition(transposition, runtime_.stream());
+  }
+
   void produce(const Source& source, void* out) const override {
     launch_produce(source, out, runtime_.stream());
   }

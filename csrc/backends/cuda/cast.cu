@@ -133,7 +133,7 @@ template <class T, Producer producer>
 __global__ void __launch_bounds__(kThreads, resident_blocks<T>(producer, kCompiledArch))
     cast_kernel(const __grid_constant__ Pass pass) {
   const Cast& cast = pass.cast;
-  const bool measured = cast.rule.source == ScaleSource::Measured;
+  const bool measured = !writes_at_once(cast.stored, cast.rule);
   const bool leader = blockIdx.x == 0 && threadIdx.x == 0;
   Outputs out{cast.data, cast.transposed, nullptr};
   float scale = 1;

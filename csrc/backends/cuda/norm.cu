@@ -85,13 +85,14 @@ __global__ void __launch_bounds__(kThreads) norm_backward_kernel(const NormBackw
       x.load(inputs + r * norm.cols + col, count);
       grad.load(grads + r * norm.cols + col, count);
       Values result;
+      load_vector({norm.skip, norm.dtype}, (first + r) * norm.cols + col, count, result);
 #pragma unroll
       for (int i = 0; i < kPacket; ++i) {
         const float unit = (x[i] - stats.mean) * stats.rstd;
         const float scaled = grad[i] * (gain[i] + norm.gain_offset);
         gain_sums[i] += grad[i] * unit;
         shift_sums[i] += grad[i];
-        result[i] = (scaled - means.grad[r] - unit * means.product[r]) * stats.rstd;
+        result[i] += (scaled - means.grad[r] - unit * means.product[r]) * stats.rstd;
       }
       store_values(static_cast<T*>(norm.grad_input) + (first + r) * norm.cols + col, count, result);
     }

@@ -27,7 +27,7 @@ class PacketReader {
   // Starts the loads of a row, for the producers that read just one packet.
   __device__ __forceinline__ void fetch(int64_t row, Packet<T>& packet) const {
     const bool present = source_.has_row(row);
-    packet.load(input(present ? row : 0) + col_, present ? count_ : 0);
+    packet.load(input(present ? row : 0, count_ > 0 ? col_ : 0), present ? count_ : 0);
   }
 
   __device__ __forceinline__ void finish(int64_t row, const Packet<T>& packet, Values& out) const {
@@ -55,8 +55,7 @@ class PacketReader {
       for (float& value : out) value = 0;
       if (count_ == 0 || !source_.has_row(row)) return;
       if constexpr (producer == Producer::Activation) {
-        const T* x = input(row) + col_;
-        activated(x, source_.gated ? x + source_.cols : nullptr, nullptr, false, 0, count_, out);
+        activated(input(row, col_), value(row, col_), nullptr, false, 0, count_, out);
       } else {
         differentiate(row, out);
       }
@@ -64,8 +63,12 @@ class PacketReader {
   }
 
  private:
-  __device__ __forceinline__ const T* input(int64_t row) const {
-    return static_cast<const T*>(source_.row_data(row));
+  __device__ __forceinline__ const T* input(int64_t row, int64_t col) const {
+    return static_cast<const T*>(source_.at(row, col));
+  }
+
+  __device__ __forceinline__ const T* value(int64_t row, int64_t col) const {
+    return source_.gated ? input(row, source_.width + col) : nullptr;
   }
 
   // Sets out[begin, end) to act(x) or its slope, times whichever factors are given.
@@ -94,16 +97,16 @@ class PacketReader {
   // Gated, the left half is grad * act'(left) * right and the right half is grad * act(left).
   // With a ragged width one packet holds some of each.
   __device__ __forceinline__ void differentiate(int64_t row, Values& out) const {
-    const int64_t width = source_.gated ? source_.cols / 2 : source_.cols;
-    const int split = packet_count(col_, width);
+    const int64_t width = source_.width;
+    const int64_t first = source_.first_grad_col() + col_;
+    const int split = packet_count(first, width);
     const T* grad = static_cast<const T*>(source_.grad) + row * width;
 #pragma unroll 1
     for (int half = split == 0 ? 1 : 0; half < (split < count_ ? 2 : 1); ++half) {
       const bool left = half == 0;
-      const int64_t col = left ? col_ : col_ - width;
-      const T* x = input(row) + col;
-      activated(x, left && source_.gated ? x + width : nullptr, grad + col, left, left ? 0 : split,
-                left ? split : count_, out);
+      const int64_t col = left ? first : first - width;
+      activated(input(row, col), left ? value(row, col) : nullptr, grad + col, left,
+                left ? 0 : split, left ? split : count_, out);
     }
   }
 

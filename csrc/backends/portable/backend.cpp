@@ -54,7 +54,9 @@ Tensor apply_producer(const SourceTensors& source, const Tensor& x) {
   }
   const Tensor grad = widen(source.aux);
   if (!source.gated) return slope * grad;
-  return at::cat({slope * x.narrow(1, width, width) * grad, value * grad}, 1);
+  if (source.half == Half::Value) return value * grad;
+  const Tensor gate = slope * x.narrow(1, width, width) * grad;
+  return source.half == Half::Gate ? gate : at::cat({gate, value * grad}, 1);
 }
 
 // Tensor by tensor: dividing by a scalar multiplies by its reciprocal, which rounds differently.
@@ -73,6 +75,9 @@ Tensor settle_scale(const Tensor& stored, const Tensor& amax, const ScaleRule& r
         (landed * headroom(rule.margin) < facts_of(rule.format).lowest_useful_amax);
     recast = stale & (amax != 0) & (fresh != scale);
     scale = at::where(recast, fresh, scale);
+  } else if (rule.source == ScaleSource::Hinted) {
+    recast = fresh != scale;
+    scale = fresh;
   }
   return at::stack({at::ones_like(scale) / scale, scale, amax, recast.to(at::kFloat)});
 }
@@ -92,7 +97,9 @@ Tensor scaled_mm(const Tensor& left, const Tensor& right, const Tensor& one) {
 
 // In FP32, or FP64 for FP64 input.
 Tensor produced(const SourceTensors& source) {
-  const Tensor x = widen(source.parts.size() == 1 ? source.parts[0] : at::cat(source.parts));
+  const Tensor x =
+      widen(source.parts.size() == 1 ? source.parts[0]
+                                     : at::cat(source.parts, source.side_by_side ? 1 : 0));
   const Tensor values = apply_producer(source, x.contiguous());
   return source.keep.defined() ? at::where(source.keep.unsqueeze(1), values, 0) : values;
 }
@@ -151,6 +158,13 @@ class PortableBackend final : public Backend {
     return result;
   }
 
+  std::array<CastResult, 2> cast_halves(const CheckedSource& source, const CastSpec& spec,
+                                        const std::array<StoredScale, 2>& stored,
+                                        const CastOutputs& outputs) const override {
+    return {cast(source.with_half(Half::Gate), spec, stored[0], outputs),
+            cast(source.with_half(Half::Value), spec, stored[1], outputs)};
+  }
+
   CastResult cast_blocks(const CheckedSource& source, const CastSpec& spec,
                          const CastOutputs& outputs) const override {
     const Tensor unpadded = produced(source.tensors);
@@ -164,6 +178,10 @@ class PortableBackend final : public Backend {
 
   void produce(const Tensor& out, const CheckedSource& source) const override {
     out.copy_(produced(source.tensors));
+  }
+
+  void transpose(const Tensor& out, const Tensor& bytes) const override {
+    out.copy_(pad_to(bytes, kOperandAlignment, kOperandAlignment).t());
   }
 
   Declined product(const Tensor& out, const ProductTensors& product) const override {
@@ -205,16 +223,16 @@ class PortableBackend final : public Backend {
     return at::cat({mean, (variance + 0 * variance + eps).rsqrt()}, 1);
   }
 
-  std::tuple<Tensor, Tensor> norm_backward(const Tensor& grad, const Tensor& input,
-                                           const Tensor& stats, const Tensor& gain, bool centered,
-                                           bool zero_centered) const override {
+  std::tuple<Tensor, Tensor> norm_backward(const NormGradTensors& norm) const override {
+    const auto& [grad, input, stats, gain, skip, centered, zero_centered] = norm;
     const Tensor dy = widen(grad);
     const Tensor unit = normalize(widen(input), stats);
     const Tensor scaled = dy * gain_of(gain, zero_centered, dy);
     Tensor dx = scaled - unit * (scaled * unit).mean(1, true);
     if (centered) dx -= scaled.mean(1, true);
-    return {(dx * stats.narrow(1, 1, 1)).to(input.scalar_type()).contiguous(),
-            at::stack({(dy * unit).sum(0), dy.sum(0)})};
+    dx *= stats.narrow(1, 1, 1);
+    if (skip.defined()) dx += skip;
+    return {dx.to(input.scalar_type()).contiguous(), at::stack({(dy * unit).sum(0), dy.sum(0)})};
   }
 
   void rotate(const Tensor& out, const Tensor& input, const Tensor& cos, const Tensor& sin,
