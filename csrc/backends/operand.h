@@ -55,6 +55,8 @@ struct CastOutputs {
   bool straight = false;
   bool transposed = false;
   std::optional<at::ScalarType> sums = {};
+
+  bool operator==(const CastOutputs&) const = default;
 };
 
 // Only the wanted outputs may be read, but for Grain::Tensor both layouts always hold the record.

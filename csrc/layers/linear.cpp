@@ -9,31 +9,6 @@ namespace {
 bool is_fp8(Precision precision) { return precision != Precision::High; }
 bool is_fast(Precision precision) { return precision == Precision::FastFp8; }
 
-// Tensor::to would return its argument, which no operator below autograd may do.
-Tensor rounded(const Tensor& tensor, at::ScalarType dtype) {
-  return !tensor.defined() || tensor.scalar_type() == dtype ? tensor : tensor.to(dtype);
-}
-
-Tensor plain(const SourceTensors& source, at::ScalarType dtype) {
-  const bool as_is =
-      source.producer == Producer::Identity && source.parts.size() == 1 && !source.keep.defined();
-  return rounded(as_is ? source.parts[0] : ops::produce(source), dtype);
-}
-
-CastResult cast_operand(const Stage& stage, Role role, const SourceTensors& source,
-                        CastOutputs outputs) {
-  const CastSpec& spec = stage.plan.specs[role];
-  const ops::RoleState& state = stage.state[role];
-  const bool raise_amax = state.record.defined() && stage.plan.recording != Recording::Off;
-  CastResult result = spec.grain == Grain::Tensor
-                          ? ops::cast(source, spec, state.record, raise_amax, outputs)
-                          : ops::cast_blocks(source, spec, outputs);
-  if (state.tally.defined()) {
-    ops::tally(state.tally, plain(source, source.parts[0].scalar_type()), result.straight);
-  }
-  return result;
-}
-
 // Conv1D stores its weight as [in, out]. It is read in place, and the two layouts trade roles.
 bool is_flipped(const Weights& weights) {
   const Tensor& first = weights.parts[0];
@@ -53,7 +28,7 @@ Tensor pad(const Tensor& matrix, int64_t row_step, int64_t col_step) {
   return rows == 0 && cols == 0 ? matrix : at::constant_pad_nd_symint(matrix, {0, cols, 0, rows});
 }
 
-// Frozen and gathered weights arrive unpadded.
+// Frozen and gathered weights arrive unpadded, and in one layout only.
 Operand padded_weight(const Operand& stored) {
   const Grain grain = stored.spec.grain;
   TORCH_CHECK_VALUE(grain == Grain::Tensor || grain == Grain::Tile,
@@ -62,14 +37,17 @@ Operand padded_weight(const Operand& stored) {
   if (grain == Grain::Tile) ops::check_matrix(stored.scales, "a stored weight's scales");
   const Tensor data =
       stored.data.scalar_type() == at::kChar ? stored.data.view(at::kByte) : stored.data;
-  return {pad(data, kOperandAlignment, kOperandAlignment),
-          grain == Grain::Tile ? pad(stored.scales, 1, 4) : stored.scales, stored.spec};
+  const bool by_columns = data.sym_stride(0) == 1 && data.sym_stride(1) > 1;
+  return {
+      by_columns ? ops::transpose_bytes(data.t()) : pad(data, kOperandAlignment, kOperandAlignment),
+      grain == Grain::Tile ? pad(stored.scales, 1, 4) : stored.scales, stored.spec};
 }
 
 // The weight of fprop. For a plain weight it also prepares dgrad, and so is called even if fprop is
 // not in FP8; the result then means nothing.
-Operand forward_weight(const Stage& stage, const Weights& weights, Needs needs, Kept& kept) {
-  const Plan& plan = stage.plan;
+Operand forward_weight(Linear& linear) {
+  const Plan& plan = linear.plan;
+  const Weights& weights = linear.weights;
   const bool fp8 = is_fp8(plan.forward);
   switch (weights.store) {
     case WeightStore::Cached:
@@ -82,17 +60,18 @@ Operand forward_weight(const Stage& stage, const Weights& weights, Needs needs, 
   }
   // Finer scales follow the other axis in the backward pass, and are measured again there.
   const bool per_tensor = plan.specs[kWeight].grain == Grain::Tensor;
-  const bool dgrad_needs_scale = per_tensor && needs.input && is_fp8(plan.input_grad);
+  const bool dgrad_needs_scale = per_tensor && linear.needs.input && is_fp8(plan.input_grad);
   if (!fp8 && !dgrad_needs_scale && plan.recording != Recording::Calibrating) return {};
   const bool flipped = is_flipped(weights);
-  CastResult cast = cast_operand(stage, kWeight, as_stored(weights),
-                                 {.straight = fp8 && !flipped, .transposed = fp8 && flipped});
-  if (per_tensor) kept.weight_record = cast.straight.scales;
+  CastResult cast = linear.cast(kWeight, as_stored(weights),
+                                {.straight = fp8 && !flipped, .transposed = fp8 && flipped});
+  if (per_tensor) linear.weight_record = cast.straight.scales;
   return std::move(flipped ? cast.transposed : cast.straight);
 }
 
 // The weight of dgrad.
-Operand transposed_weight(const Plan& plan, const Weights& weights, const Kept& kept) {
+Operand transposed_weight(const Linear& linear) {
+  const Weights& weights = linear.weights;
   switch (weights.store) {
     case WeightStore::Cached:
       return weights.transposed;
@@ -106,18 +85,28 @@ Operand transposed_weight(const Plan& plan, const Weights& weights, const Kept& 
   }
   const bool flipped = is_flipped(weights);
   const CastOutputs outputs{.straight = flipped, .transposed = !flipped};
-  const CastSpec& spec = plan.specs[kWeight];
+  const CastSpec& spec = linear.plan.specs[kWeight];
   CastResult cast =
       spec.grain == Grain::Tensor
-          ? ops::cast_again(as_stored(weights), spec.format, kept.weight_record, outputs)
+          ? ops::cast_again(as_stored(weights), spec.format, linear.weight_record, outputs)
           : ops::cast_blocks(as_stored(weights), spec, outputs);
   return std::move(flipped ? cast.straight : cast.transposed);
 }
 
 // The weight of a product in high precision.
-Tensor plain_weight(const Stage& stage, const Weights& weights) {
-  if (weights.store != WeightStore::Frozen) return plain({weights.parts}, stage.dtype);
-  return rounded(dequantize_stored(weights.straight.data, weights.straight.scales), stage.dtype);
+Tensor plain_weight(const Linear& linear) {
+  const Weights& weights = linear.weights;
+  if (weights.store != WeightStore::Frozen) return plain({weights.parts}, linear.dtype);
+  return rounded(dequantize_stored(weights.straight.data, weights.straight.scales), linear.dtype);
+}
+
+bool records_amax(const Linear& linear, Role role) {
+  return linear.state[role].record.defined() && linear.plan.recording != Recording::Off;
+}
+
+void tally(const ops::RoleState& state, const SourceTensors& source, const CastResult& cast) {
+  if (!state.tally.defined()) return;
+  ops::tally(state.tally, plain(source, source.parts[0].scalar_type()), cast.straight);
 }
 
 }  // namespace
@@ -128,81 +117,99 @@ Tensor dequantize_stored(const Tensor& bytes, const Tensor& scale_inv) {
   return ops::dequantize(operand, bytes.sym_size(0), bytes.sym_size(1));
 }
 
-Tensor linear_forward(const Stage& stage, const SourceTensors& input, const Weights& weights,
-                      const Tensor& bias, Needs needs, Kept& kept) {
-  const Plan& plan = stage.plan;
-  const bool fp8 = is_fp8(plan.forward);
-  const bool calibrating = plan.recording == Recording::Calibrating;
-
-  CastResult x;
-  const bool transpose = needs.weight && is_fp8(plan.weight_grad);
-  if (fp8 || transpose || calibrating) {
-    x = cast_operand(stage, kInput, input, {.straight = fp8, .transposed = transpose});
-    if (transpose) kept.input_transposed = std::move(x.transposed);
-  }
-  const Operand w = forward_weight(stage, weights, needs, kept);
-
-  const Tensor rounded_bias = rounded(bias, stage.dtype);
-  if (!fp8)
-    return at::linear(plain(input, stage.dtype), plain_weight(stage, weights), rounded_bias);
-  return ops::product(x.straight, w, {input.parts[0].sym_size(0), weights.rows(), weights.cols()},
-                      rounded_bias, stage.dtype, is_fast(plan.forward));
+CastOutputs Linear::input_layouts() const {
+  return {is_fp8(plan.forward), needs.weight && is_fp8(plan.weight_grad)};
 }
 
-Gradients linear_backward(const Stage& stage, const SourceTensors& grad, const SourceTensors& input,
-                          const Weights& weights, const Kept& kept, Needs needs,
-                          at::ScalarType input_dtype, at::ScalarType bias_dtype) {
-  const Plan& plan = stage.plan;
-  const bool fp8_input = needs.input && is_fp8(plan.input_grad);
-  const bool fp8_weight = needs.weight && is_fp8(plan.weight_grad);
-  Gradients result;
+// One read of the gradient gives both layouts and the bias gradient.
+CastOutputs Linear::gradient_layouts() const {
+  return {needs.input && is_fp8(plan.input_grad), needs.weight && is_fp8(plan.weight_grad),
+          needs.bias ? bias_dtype : std::nullopt};
+}
 
-  // One read of the gradient gives both layouts and the bias gradient.
-  CastResult g;
-  if (fp8_input || fp8_weight) {
-    g = cast_operand(
-        stage, kGradOutput, grad,
-        {fp8_input, fp8_weight, needs.bias ? std::optional(bias_dtype) : std::nullopt});
-    if (needs.bias) result.bias = g.sums;
-  }
-  const bool plain_bias = needs.bias && !result.bias.defined();
-  Tensor dy;
-  if (needs.input != fp8_input || needs.weight != fp8_weight || plain_bias)
-    dy = plain(grad, stage.dtype);
-  if (plain_bias) result.bias = rounded(dy.sum(0), bias_dtype);
+bool Linear::reads_plain_gradient() const {
+  const CastOutputs layouts = gradient_layouts();
+  return needs.input != layouts.straight || needs.weight != layouts.transposed ||
+         (needs.bias && !is_wanted(layouts));
+}
 
-  const c10::SymInt tokens = grad.parts[0].sym_size(0);
-  if (fp8_input) {
-    result.input = ops::product(g.straight, transposed_weight(plan, weights, kept),
-                                {tokens, weights.cols(), weights.rows()}, {}, input_dtype,
-                                is_fast(plan.input_grad));
-  } else if (needs.input) {
-    result.input = rounded(dy.mm(plain_weight(stage, weights)), input_dtype);
-  }
-
-  const at::ScalarType weight_dtype = weights.parts[0].scalar_type();
-  if (fp8_weight) {
-    const Operand& x = kept.input_transposed;
-    const bool fast = is_fast(plan.weight_grad);
-    if (stage.main_grad.defined()) {
-      ops::product_into(stage.main_grad, g.transposed, x, tokens, !plan.overwrite_main_grad, fast);
-    } else if (is_flipped(weights)) {
-      result.weight = ops::product(x, g.transposed, {weights.cols(), weights.rows(), tokens}, {},
-                                   weight_dtype, fast)
-                          .t();
-    } else {
-      result.weight = ops::product(g.transposed, x, {weights.rows(), weights.cols(), tokens}, {},
-                                   weight_dtype, fast);
-    }
-  } else if (needs.weight) {
-    const Tensor dw = dy.t().mm(plain(input, stage.dtype));
-    if (stage.main_grad.defined()) {
-      plan.overwrite_main_grad ? stage.main_grad.copy_(dw) : stage.main_grad.add_(dw);
-    } else {
-      result.weight = rounded(dw, weight_dtype);
-    }
-  }
+CastResult Linear::cast(Role role, const SourceTensors& source, CastOutputs outputs) const {
+  CastSpec spec = plan.specs[role];
+  const bool hinted = role == kWeight && weights.hint.defined();
+  if (hinted) spec.source = ScaleSource::Hinted;
+  CastResult result = spec.grain == Grain::Tensor
+                          ? ops::cast(source, spec, hinted ? weights.hint : state[role].record,
+                                      records_amax(*this, role), outputs)
+                          : ops::cast_blocks(source, spec, outputs);
+  tally(state[role], source, result);
   return result;
+}
+
+void Linear::note_cast(Role role, const SourceTensors& source, const CastResult& cast) const {
+  if (records_amax(*this, role)) ops::raise_amax(state[role].record, cast.straight.scales);
+  tally(state[role], source, cast);
+}
+
+Factors Linear::factors(const Operand& input, const Tensor& plain_input,
+                        const c10::SymInt& tokens) {
+  return {.input = input,
+          .weight = forward_weight(*this),
+          .plain_input = plain_input,
+          .plain_weight = is_fp8(plan.forward) ? Tensor() : plain_weight(*this),
+          .bias = rounded(std::exchange(bias, Tensor()), dtype),
+          .sizes = {tokens, weights.rows(), weights.cols()},
+          .dtype = dtype,
+          .precision = plan.forward};
+}
+
+Tensor Factors::multiply() const {
+  if (!is_fp8(precision)) return at::linear(plain_input, plain_weight, bias);
+  return ops::product(input, weight, sizes, bias, dtype, is_fast(precision));
+}
+
+void Linear::add_input_gradient(const Gradient& grad, at::ScalarType input_dtype,
+                                Tensor& sum) const {
+  const bool fast = is_fast(plan.input_grad);
+  if (!is_fp8(plan.input_grad)) {
+    const Tensor term = rounded(grad.plain.mm(plain_weight(*this)), input_dtype);
+    sum = sum.defined() ? sum.add_(term) : term;
+  } else if (sum.defined()) {
+    ops::product_into(sum, grad.cast.straight, transposed_weight(*this), weights.rows(),
+                      /*accumulate=*/true, fast);
+  } else {
+    sum = ops::product(grad.cast.straight, transposed_weight(*this),
+                       {grad.tokens, weights.cols(), weights.rows()}, {}, input_dtype, fast);
+  }
+}
+
+Tensor Linear::weight_gradient(const Gradient& grad, const Operand& input_transposed,
+                               const Tensor& plain_input) const {
+  const at::ScalarType weight_dtype = weights.parts[0].scalar_type();
+  if (!is_fp8(plan.weight_grad)) {
+    const Tensor result = grad.plain.t().mm(plain_input);
+    if (!main_grad.defined()) return rounded(result, weight_dtype);
+    plan.overwrite_main_grad ? main_grad.copy_(result) : main_grad.add_(result);
+    return {};
+  }
+  const Operand& dy = grad.cast.transposed;
+  const bool fast = is_fast(plan.weight_grad);
+  if (main_grad.defined()) {
+    ops::product_into(main_grad, dy, input_transposed, grad.tokens, !plan.overwrite_main_grad,
+                      fast);
+    return {};
+  }
+  if (is_flipped(weights)) {
+    return ops::product(input_transposed, dy, {weights.cols(), weights.rows(), grad.tokens}, {},
+                        weight_dtype, fast)
+        .t();
+  }
+  return ops::product(dy, input_transposed, {weights.rows(), weights.cols(), grad.tokens}, {},
+                      weight_dtype, fast);
+}
+
+Tensor Linear::bias_gradient(const Gradient& grad) const {
+  if (is_wanted(gradient_layouts())) return grad.cast.sums;
+  return rounded(grad.plain.sum(0), bias_dtype.value_or(dtype));
 }
 
 }  // namespace tfp8::layers

@@ -1,53 +1,75 @@
-// The one linear routine. Every layer, fused or not, multiplies through these two functions.
-// Its three products (gemms) give the output (fprop), the input's gradient (dgrad) and the weight's
-// (wgrad).
+// The one linear routine. Every layer, fused or not, multiplies through it. Its three products
+// (gemms) give the output (fprop), the input's gradient (dgrad) and the weight's (wgrad).
 #pragma once
 
+#include "layers/step.h"
 #include "ops/arguments.h"
-#include "ops/ops.h"
 
 namespace tfp8::layers {
 
 using ops::Weights;
 using ops::WeightStore;
 
-// What a product uses but autograd does not track.
-struct Stage {
-  Plan plan;
-  ops::ProductState state;
-  Tensor main_grad;      // if defined, receives the weight gradient
-  at::ScalarType dtype;  // of the output
-};
-
-// A frozen weight in FP32. `scale_inv` is a scalar, or has an entry for each tile.
-Tensor dequantize_stored(const Tensor& bytes, const Tensor& scale_inv);
-
 struct Needs {
   bool input, weight, bias;
 };
 
-// What the forward pass leaves for the backward one. The FP8 weight is not here: keeping it would
-// defeat FSDP's resharding, so it is cast again at the recorded scale.
-struct Kept {
-  Operand input_transposed;
-  Tensor weight_record;
+// The two sides of fprop: in FP8 if the plan says so, and otherwise plain.
+struct Factors {
+  Operand input, weight;
+  Tensor plain_input, plain_weight;
+  Tensor bias;
+  ops::ProductSizes sizes;
+  at::ScalarType dtype;
+  Precision precision;
+
+  Tensor multiply() const;
 };
 
-struct Gradients {
-  Tensor input, weight, bias;
+struct Linear {
+  Plan plan;
+  ops::ProductState state;
+  Weights weights;
+  Tensor bias;
+  Tensor main_grad;      // if defined, receives the weight gradient
+  at::ScalarType dtype;  // of the output
+
+  std::optional<at::ScalarType> bias_dtype = {};  // if there is a bias
+  Needs needs = {};
+  // The FP8 weight is not kept for backward: that would defeat FSDP's resharding. It is cast again
+  // at this record's scale.
+  Tensor weight_record = {};
+
+  // Which layouts of the input's cast, and of the output gradient's, the products read.
+  CastOutputs input_layouts() const;
+  CastOutputs gradient_layouts() const;
+  bool reads_plain_input() const { return needs.weight && plan.weight_grad == Precision::High; }
+  bool reads_plain_gradient() const;
+
+  CastResult cast(Role role, const SourceTensors& source, CastOutputs outputs) const;
+  // Enters a cast that was made for several layers in this one's delayed state and tally.
+  void note_cast(Role role, const SourceTensors& source, const CastResult& cast) const;
+
+  // Casts the weight. `plain_input` is read only if fprop is not in FP8.
+  Factors factors(const Operand& input, const Tensor& plain_input, const c10::SymInt& tokens);
+
+  // `cast` and `plain` are the output's gradient, each where it is wanted.
+  struct Gradient {
+    CastResult cast;
+    Tensor plain;
+    c10::SymInt tokens;
+  };
+  // Adds to `sum`, or sets it if it is undefined.
+  void add_input_gradient(const Gradient& grad, at::ScalarType input_dtype, Tensor& sum) const;
+  // Undefined if it went into `main_grad`.
+  Tensor weight_gradient(const Gradient& grad, const Operand& input_transposed,
+                         const Tensor& plain_input) const;
+  Tensor bias_gradient(const Gradient& grad) const;
 };
 
-// Whether the backward pass will read the input again in high precision.
-inline bool keeps_plain_input(const Stage& stage, Needs needs) {
-  return needs.weight && stage.plan.weight_grad == Precision::High;
-}
+inline bool is_wanted(const CastOutputs& outputs) { return outputs.straight || outputs.transposed; }
 
-Tensor linear_forward(const Stage& stage, const SourceTensors& input, const Weights& weights,
-                      const Tensor& bias, Needs needs, Kept& kept);
-
-// `input` is read only if keeps_plain_input().
-Gradients linear_backward(const Stage& stage, const SourceTensors& grad, const SourceTensors& input,
-                          const Weights& weights, const Kept& kept, Needs needs,
-                          at::ScalarType input_dtype, at::ScalarType bias_dtype);
+// A frozen weight in FP32. `scale_inv` is a scalar, or has an entry for each tile.
+Tensor dequantize_stored(const Tensor& bytes, const Tensor& scale_inv);
 
 }  // namespace tfp8::layers

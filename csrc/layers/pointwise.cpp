@@ -43,6 +43,40 @@ Tensor rotary(const Tensor& input, const Tensor& angles, bool interleaved) {
   return Rotary::apply(input, angles, interleaved);
 }
 
+// As transformers gives them, the tables have an entry for each channel that turns.
+Tensor turn_by_tables(const Tensor& input, const Tensor& cos, const Tensor& sin, bool interleaved,
+                      bool backwards) {
+  const auto half = [&](const Tensor& table) {
+    return table.narrow_symint(2, 0, table.sym_size(2) / 2)
+        .to(at::toOpMathType(input.scalar_type()));
+  };
+  return ops::rotate(input, half(cos), backwards ? -half(sin) : half(sin), interleaved);
+}
+
+struct RotaryByTables : torch::autograd::Function<RotaryByTables> {
+  static Tensor forward(AutogradContext* context, const Tensor& input, const Tensor& cos,
+                        const Tensor& sin, bool interleaved) {
+    context->save_for_backward({cos, sin});
+    context->saved_data["interleaved"] = interleaved;
+    return turn_by_tables(input, cos, sin, interleaved, false);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    const variable_list tables = context->get_saved_variables();
+    const bool interleaved = context->saved_data["interleaved"].toBool();
+    return {turn_by_tables(grads[0], tables[0], tables[1], interleaved, true), {}, {}, {}};
+  }
+};
+
+Tensor rotary_by_tables(const Tensor& input, const Tensor& cos, const Tensor& sin,
+                        bool interleaved) {
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      !((cos.requires_grad() || sin.requires_grad()) && at::GradMode::is_enabled()),
+      "rotary tables with requires_grad=True are not implemented");
+  refuse_forward_ad({input, cos, sin});
+  return RotaryByTables::apply(input, cos, sin, interleaved);
+}
+
 struct Dropped {
   Tensor mask, row_scale;
   double scale;
@@ -106,6 +140,9 @@ Tensor residual(const Tensor& branch, const Tensor& skip, const OptionalTensor& 
 
 TORCH_LIBRARY_FRAGMENT(transformer_fp8, library) {
   define_layer<rotary>(library, "rotary(Tensor input, Tensor angles, bool interleaved) -> Tensor");
+  define_layer<rotary_by_tables>(
+      library,
+      "rotary_by_tables(Tensor input, Tensor cos, Tensor sin, bool interleaved) -> Tensor");
   define_layer<residual>(
       library,
       "residual(Tensor branch, Tensor skip, Tensor? bias, float dropout, float drop_path, "

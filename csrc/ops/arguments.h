@@ -1,7 +1,8 @@
-// What a layer's `state`, `weight` and `weight_cast` lists mean, once the codec has read them.
+// What a layer's lists of numbers and tensors mean, once the codec has read them.
 #pragma once
 
 #include <array>
+#include <variant>
 #include <vector>
 
 #include "backends/operand.h"
@@ -27,6 +28,7 @@ struct Weights {
   WeightStore store;
   Operand straight;    // unless Plain. Padded only if Cached.
   Operand transposed;  // if Cached
+  Tensor hint = {};    // if Plain, perhaps the record of an earlier cast
 
   c10::SymInt rows() const {
     c10::SymInt total = 0;
@@ -35,5 +37,38 @@ struct Weights {
   }
   c10::SymInt cols() const { return parts.front().sym_size(1); }
 };
+
+// One linear layer's arguments, still in their wire format.
+struct ProductArguments {
+  at::IntArrayRef plan;
+  at::TensorList weight, bias, state, weight_cast;
+  Tensor main_grad = {};
+};
+
+struct NormArguments {
+  Tensor gain, shift;
+  bool centered, zero_centered;
+  double eps;
+  bool returned = false, passes_input = false;
+};
+
+struct ActivationArguments {
+  Activation kind;
+  bool gated;
+};
+
+struct AdapterArguments {
+  Tensor down, up;
+  double scale, dropout;
+};
+
+struct ProjectionArguments {
+  ProductArguments product;
+  std::vector<AdapterArguments> adapters = {};
+};
+
+// The projections in one list read the same input.
+using StepArguments =
+    std::variant<NormArguments, std::vector<ProjectionArguments>, ActivationArguments>;
 
 }  // namespace tfp8::ops

@@ -30,8 +30,9 @@ enum PlanField : size_t {
   kPlanSize = kForward + 5,
 };
 
-// `weight_cast` is empty, or the first two of these, or all four.
+// `weight_cast` is empty, or a hint, or the first two of these, or all four.
 enum WeightCastField : size_t { kBytes, kScales, kTransposedBytes, kTransposedScales };
+constexpr size_t kHintSize = 1;
 constexpr size_t kStoredSize = 2;
 constexpr size_t kCachedSize = 4;
 
@@ -48,6 +49,72 @@ bool is_frozen(at::TensorList weight) {
   return std::none_of(weight.begin(), weight.end(),
                       [](const Tensor& part) { return part.is_floating_point(); });
 }
+
+enum class StepKind { Norm, Projections, Activation };
+
+template <class T>
+class Reader {
+ public:
+  Reader(at::ArrayRef<T> items, const char* name) : items_(items), name_(name) {}
+
+  at::ArrayRef<T> take(int64_t count) {
+    TORCH_CHECK_VALUE(count >= 0 && count <= static_cast<int64_t>(items_.size()), "the steps take ",
+                      count, " more ", name_, ", but ", items_.size(), " are left");
+    const at::ArrayRef<T> taken = items_.slice(0, count);
+    items_ = items_.slice(count);
+    return taken;
+  }
+  const T& next() { return take(1).front(); }
+  bool empty() const { return items_.empty(); }
+
+ private:
+  at::ArrayRef<T> items_;
+  const char* name_;
+};
+
+// The members of a braced list are read in order.
+struct StepReader {
+  Reader<int64_t> fields;
+  Reader<double> numbers;
+  Reader<Tensor> tensors, state;
+
+  bool flag() { return fields.next() != 0; }
+
+  NormArguments norm() {
+    return {.gain = tensors.next(),
+            .shift = flag() ? tensors.next() : Tensor(),
+            .centered = flag(),
+            .zero_centered = flag(),
+            .eps = numbers.next(),
+            .passes_input = flag()};
+  }
+
+  ProjectionArguments projection() {
+    ProjectionArguments result{{.plan = fields.take(kPlanSize),
+                                .weight = tensors.take(fields.next()),
+                                .bias = tensors.take(fields.next()),
+                                .state = state.take(fields.next()),
+                                .weight_cast = tensors.take(fields.next())}};
+    for (int64_t left = fields.next(); left > 0; --left) {
+      result.adapters.push_back({tensors.next(), tensors.next(), numbers.next(), numbers.next()});
+    }
+    return result;
+  }
+
+  StepArguments step() {
+    switch (decode_enum(fields.next(), StepKind::Activation, "step")) {
+      case StepKind::Norm:
+        return norm();
+      case StepKind::Activation:
+        return ActivationArguments{decode_activation(fields.next()), flag()};
+      case StepKind::Projections:
+        break;
+    }
+    std::vector<ProjectionArguments> projections;
+    for (int64_t left = fields.next(); left > 0; --left) projections.push_back(projection());
+    return projections;
+  }
+};
 
 }  // namespace
 
@@ -141,18 +208,34 @@ Weights decode_weights(at::TensorList weight, at::TensorList weight_cast, const 
   TORCH_CHECK_VALUE(!weight.empty(), "weight must hold at least one matrix");
   if (weight_cast.empty()) return {weight.vec(), WeightStore::Plain, {}, {}};
   const CastSpec& spec = plan.specs[kWeight];
+  if (weight_cast.size() == kHintSize) {
+    TORCH_CHECK_VALUE(spec.grain == Grain::Tensor && spec.source == ScaleSource::Measured,
+                      "weight_cast holds just a hint, which is for one measured scale");
+    return {weight.vec(), WeightStore::Plain, {}, {}, weight_cast.front()};
+  }
   if (weight_cast.size() == kCachedSize) {
     return {weight.vec(),
             WeightStore::Cached,
             {weight_cast[kBytes], weight_cast[kScales], spec},
             {weight_cast[kTransposedBytes], weight_cast[kTransposedScales], spec}};
   }
-  TORCH_CHECK_VALUE(weight_cast.size() == kStoredSize, "weight_cast must hold ", kStoredSize,
-                    " or ", kCachedSize, " tensors, not ", weight_cast.size());
+  TORCH_CHECK_VALUE(weight_cast.size() == kStoredSize, "weight_cast must hold ", kHintSize, ", ",
+                    kStoredSize, " or ", kCachedSize, " tensors, not ", weight_cast.size());
   return {weight.vec(),
           is_frozen(weight) ? WeightStore::Frozen : WeightStore::Gathered,
           {weight_cast[kBytes], weight_cast[kScales], {Format::E4M3, spec.grain}},
           {}};
+}
+
+std::vector<StepArguments> decode_steps(at::IntArrayRef fields, at::ArrayRef<double> numbers,
+                                        at::TensorList tensors, at::TensorList state) {
+  StepReader reader{
+      {fields, "fields"}, {numbers, "numbers"}, {tensors, "tensors"}, {state, "state tensors"}};
+  std::vector<StepArguments> steps;
+  while (!reader.fields.empty()) steps.push_back(reader.step());
+  TORCH_CHECK_VALUE(reader.numbers.empty() && reader.tensors.empty() && reader.state.empty(),
+                    "the steps ", fields, " leave some of their arguments unread");
+  return steps;
 }
 
 }  // namespace tfp8::ops

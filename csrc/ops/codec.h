@@ -27,4 +27,8 @@ Plan decode_plan(at::IntArrayRef plan);
 ProductState decode_state(at::TensorList state, const Plan& plan);
 Weights decode_weights(at::TensorList weight, at::TensorList weight_cast, const Plan& plan);
 
+// The lists of the `layer` operator. The result points into them.
+std::vector<StepArguments> decode_steps(at::IntArrayRef fields, at::ArrayRef<double> numbers,
+                                        at::TensorList tensors, at::TensorList state);
+
 }  // namespace tfp8::ops
