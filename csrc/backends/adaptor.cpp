@@ -23,6 +23,11 @@ Vector vector_of(const Tensor& tensor, const char* what) {
 
 Tensor dense(const Tensor& tensor) { return tensor.defined() ? tensor.contiguous() : tensor; }
 
+// From the caching allocator, which ties it to the current stream and to a graph being captured.
+Tensor scratch_beside(const Tensor& tensor, int64_t bytes) {
+  return bytes > 0 ? at::empty({bytes}, tensor.options().dtype(at::kByte)) : Tensor();
+}
+
 // The pointers of view() live as long as this object.
 class HeldSource {
  public:
@@ -220,15 +225,10 @@ class Adaptor final : public Backend {
     if (product.bias.defined() && !late_bias) {
       bias = packed(m == cols ? product.bias : at::constant_pad_nd(product.bias, {0, m - cols}));
     }
-    // From the caching allocator, which ties it to the current stream and to a graph being
-    // captured.
-    Tensor scratch;
-    if (const int64_t bytes = kernels_->product_scratch(); bytes > 0) {
-      scratch = at::empty({bytes}, out.options().dtype(at::kByte));
-    }
+    const Tensor scratch = scratch_beside(out, kernels_->product_scratch());
     const HeldOperand left(product.left);
     const HeldOperand right(product.right);
-    Declined answer = kernels_->product({
+    Product view{
         .left = left.view(),
         .right = right.view(),
         .n = n,
@@ -240,7 +240,10 @@ class Adaptor final : public Backend {
         .accumulate = product.accumulate && direct,
         .fast_accumulation = product.fast_accumulation,
         .scratch = pointer(scratch),
-    });
+    };
+    const Tensor staging = scratch_beside(out, kernels_->product_staging(view));
+    view.staging = pointer(staging);
+    Declined answer = kernels_->product(view);
     if (answer.declined) return answer;
     finish_product(out, direct ? out : target.narrow(0, 0, rows).narrow(1, 0, cols),
                    late_bias ? product.bias : Tensor(), product.accumulate);
@@ -269,13 +272,13 @@ class Adaptor final : public Backend {
   }
 
   std::tuple<Tensor, Tensor> norm_backward(const NormGradTensors& norm) const override {
-    const Tensor dy = norm.grad.contiguous();
-    const Tensor x = norm.input.contiguous();
+    const Tensor dy = packed(norm.grad);
+    const Tensor x = packed(norm.input);
     const Tensor row_stats = norm.stats.contiguous();
     const Tensor gains = norm.gain.contiguous();
-    const Tensor skip = dense(norm.skip);
+    const Tensor skip = packed(norm.skip);
     const Tensor grad_input = at::empty(x.sizes(), x.options());
-    const Tensor strips = at::empty({2, ceil_div(x.size(0), kNormStripRows), x.size(1)},
+    const Tensor strips = at::empty({2, kernels_->norm_strips(x.size(0), x.size(1)), x.size(1)},
                                     x.options().dtype(at::kFloat));
     kernels_->norm_backward({dy.data_ptr(), x.data_ptr(), dtype_of(x.scalar_type(), "input"),
                              x.size(0), x.size(1), norm.centered, pointer<RowStats>(row_stats),

@@ -65,9 +65,10 @@ struct Product {
   Dtype dtype;  // of `out` and `bias`
   void* out;
   const void* bias;
-  bool accumulate;         // add to what `out` holds
-  bool fast_accumulation;  // tensor cores may keep partial sums in reduced precision
-  void* scratch;           // KernelBackend::product_scratch() bytes
+  bool accumulate;          // add to what `out` holds
+  bool fast_accumulation;   // tensor cores may keep partial sums in reduced precision
+  void* scratch;            // KernelBackend::product_scratch() bytes
+  void* staging = nullptr;  // KernelBackend::product_staging() bytes
 };
 
 // Each row is a ScaleRecord and then a ring of `history_length` amaxes.
@@ -90,11 +91,12 @@ struct NormStats {
   RowStats* stats;
 };
 
-// Parameter gradients are summed over strips of this many rows, and the caller adds the strips.
+// Parameter gradients are summed over strips of rows, and the caller adds the strips. A strip has
+// this many rows unless KernelBackend::norm_strips() says otherwise.
 constexpr int64_t kNormStripRows = 32;
 
 struct NormBackward {
-  const void *grad, *input;  // [rows, cols], contiguous
+  const void *grad, *input;  // [rows, cols], contiguous and aligned to 16 bytes, as is `skip`
   Dtype dtype;
   int64_t rows, cols;
   bool centered;
@@ -164,6 +166,8 @@ class KernelBackend {
   virtual void produce(const Source& source, void* out) const = 0;
 
   virtual int64_t product_scratch() const = 0;
+  // Room to restate a product whose scales the hardware does not take as they are.
+  virtual int64_t product_staging(const Product& /*product*/) const { return 0; }
   virtual bool adds_bias(Dtype dtype) const = 0;
   // Whether `n` must count the left operand's padding too.
   virtual bool pads_rows(Grain grain) const = 0;
@@ -171,6 +175,9 @@ class KernelBackend {
 
   virtual void update_scales(const ScaleUpdate& update) const = 0;
   virtual void norm_stats(const NormStats& norm) const = 0;
+  virtual int64_t norm_strips(int64_t rows, int64_t /*cols*/) const {
+    return ceil_div(rows, kNormStripRows);
+  }
   virtual void norm_backward(const NormBackward& norm) const = 0;
   virtual void rotate(const Rotation& rotation) const = 0;
   virtual void add_residual(const Residual& residual) const = 0;

@@ -101,7 +101,20 @@ class Fenced final : public KernelBackend {
   int64_t product_scratch() const override { return inner_->product_scratch(); }
   bool adds_bias(Dtype dtype) const override { return inner_->adds_bias(dtype); }
   bool pads_rows(Grain grain) const override { return inner_->pads_rows(grain); }
-  Declined product(const Product& product) const override { return inner_->product(product); }
+
+  int64_t product_staging(const Product& product) const override {
+    return inner_->product_staging(product);
+  }
+
+  Declined product(const Product& original) const override {
+    Product product = original;
+    Outputs outputs;
+    outputs.replace(product.staging, product_staging(product));
+    Declined answer = inner_->product(product);
+    outputs.copy_back();
+    return answer;
+  }
+
   void update_scales(const ScaleUpdate& update) const override { inner_->update_scales(update); }
 
   void norm_stats(const NormStats& original) const override {
@@ -112,11 +125,15 @@ class Fenced final : public KernelBackend {
     outputs.copy_back();
   }
 
+  int64_t norm_strips(int64_t rows, int64_t cols) const override {
+    return inner_->norm_strips(rows, cols);
+  }
+
   void norm_backward(const NormBackward& original) const override {
     NormBackward norm = original;
     Outputs outputs;
     outputs.replace(norm.grad_input, norm.rows * norm.cols * size_of(norm.dtype));
-    outputs.replace(norm.strips, 8 * ceil_div(norm.rows, kNormStripRows) * norm.cols);
+    outputs.replace(norm.strips, 8 * norm_strips(norm.rows, norm.cols) * norm.cols);
     inner_->norm_backward(norm);
     outputs.copy_back();
   }

@@ -76,8 +76,12 @@ class CudaBackend final : public KernelBackend {
     launch_norm_stats(norm, runtime_.stream());
   }
 
+  int64_t norm_strips(int64_t rows, int64_t cols) const override {
+    return cuda::norm_strips(rows, cols, device_);
+  }
+
   void norm_backward(const NormBackward& norm) const override {
-    launch_norm_backward(norm, runtime_.stream());
+    launch_norm_backward(norm, device_, runtime_.stream());
   }
 
   void rotate(const Rotation& rotation) const override {

@@ -29,12 +29,12 @@ __device__ __forceinline__ Layout& shared() {
 
 template <class Params>
 void launch(void (*kernel)(Params), int64_t blocks, size_t shared_bytes, cudaStream_t stream,
-            const Params& params) {
+            const Params& params, int threads = kThreads) {
   if (blocks == 0) return;
   check(blocks <= INT32_MAX ? cudaSuccess : cudaErrorInvalidConfiguration, "sizing a grid");
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(static_cast<unsigned>(blocks));
-  config.blockDim = dim3(kThreads);
+  config.blockDim = dim3(threads);
   config.dynamicSmemBytes = shared_bytes;
   config.stream = stream;
   check(cudaLaunchKernelEx(&config, kernel, params), "launching a kernel");
@@ -60,6 +60,23 @@ __device__ __forceinline__ float warp_sum(float value) {
 #pragma unroll
   for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
     value += __shfl_xor_sync(kWholeWarp, value, distance);
+  }
+  return value;
+}
+
+// The least power of two that gives each of `items` a lane, up to a warp.
+inline int lanes_for(int64_t items) {
+  int lanes = 1;
+  while (lanes < items && lanes < kWarpSize) lanes *= 2;
+  return lanes;
+}
+
+// Over each group of `lanes` neighbours, a power of two. The whole warp must take part.
+__device__ __forceinline__ float lanes_sum(float value, int lanes) {
+#pragma unroll
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+    const float other = __shfl_xor_sync(kWholeWarp, value, distance);
+    if (distance < lanes) value += other;
   }
   return value;
 }

@@ -25,11 +25,40 @@ void launch_transposition(const Transposition& transposition, cudaStream_t strea
 void launch_produce(const Source& source, void* out, cudaStream_t stream);
 void launch_update(const ScaleUpdate& update, cudaStream_t stream);
 void launch_norm_stats(const NormStats& norm, cudaStream_t stream);
-void launch_norm_backward(const NormBackward& norm, cudaStream_t stream);
+int64_t norm_strips(int64_t rows, int64_t cols, const Device& device);
+void launch_norm_backward(const NormBackward& norm, const Device& device, cudaStream_t stream);
 void launch_rotation(const Rotation& rotation, cudaStream_t stream);
 void launch_residual(const Residual& residual, cudaStream_t stream);
 
+// One operand of a product, and room for its MX form.
+struct MxOperand {
+  Fp8Operand from;
+  int64_t rows;  // that the product reads
+  uint8_t* exponents;
+  uint8_t* widened;  // [rows, k + 16], or null if `k` is whole blocks
+};
+
+struct MxOperands {
+  MxOperand left, right;
+  int64_t k;
+};
+
+// Finishes a product with row scales from its unscaled sums, which may lie in its output.
+struct RowScaling {
+  Product product;
+  const void* sums;
+  Dtype sums_dtype;  // FP32, or the product's
+};
+
+void launch_mx_restatement(const MxOperands& operands, cudaStream_t stream);
+void launch_row_scaling(const RowScaling& scaling, cudaStream_t stream);
+
 int64_t product_scratch(const Device& device);
+int64_t product_staging(const Product& product, const Device& device);
+bool product_pads_rows(Grain grain, const Device& device);
+// For scales that the library takes as they are. Null ones mean 1.
+Declined run_cublaslt(const Product& product, const Device& device, cublasLtHandle_t handle,
+                      cudaStream_t stream);
 Declined launch_product(const Product& product, const Device& device, cublasLtHandle_t handle,
                         cudaStream_t stream);
 

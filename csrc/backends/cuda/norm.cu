@@ -1,119 +1,94 @@
-// Row statistics and the backward pass of LayerNorm and RMSNorm. A warp reduces a row.
+// Row statistics of LayerNorm and RMSNorm, in one pass. A warp, or part of one, reduces a row.
 #include "backends/cuda/packet.cuh"
 
 namespace tfp8::cuda {
 namespace {
 
-constexpr int kSpan = kWarpSize * kPacket;
+// One lane's share of a row. E[x^2] - E[x]^2 cancels when the mean is large, so the sums are taken
+// about a pivot: the mean of the lane's first packet, which no single outlier can drag far.
+struct ShiftedSums {
+  float pivot = 0, count = 0, sum = 0, squares = 0;
 
-template <class T, class Term>
-__device__ __forceinline__ float row_mean(const T* row, int64_t cols, Term term) {
-  float sum = 0;
-#pragma unroll 2
-  for (int64_t col = threadIdx.x % kWarpSize * kPacket; col < cols; col += kSpan) {
-    const int count = packet_count(col, cols);
-    Packet<T> x;
-    x.load(row + col, count);
+  template <class T>
+  __device__ __forceinline__ void pivot_on(const Packet<T>& x, int elements) {
 #pragma unroll
-    for (int i = 0; i < kPacket; ++i) sum += i < count ? term(x[i]) : 0;
+    for (int i = 0; i < kPacket; ++i) pivot += x[i];
+    pivot = __fdividef(pivot, static_cast<float>(elements));
   }
-  return warp_sum(sum) / static_cast<float>(cols);
-}
 
-template <class T>
-__global__ void __launch_bounds__(kThreads) norm_stats_kernel(const NormStats norm) {
-  const int64_t row = int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize;
-  if (row >= norm.rows) return;
-  const T* x = static_cast<const T*>(norm.input) + row * norm.cols;
-  // Two passes, the second from cache: E[x^2] - E[x]^2 cancels when the mean is large.
-  const float mean = norm.centered ? row_mean(x, norm.cols, [](float v) { return v; }) : 0;
-  const float variance = row_mean(x, norm.cols, [=](float v) { return (v - mean) * (v - mean); });
-  if (threadIdx.x % kWarpSize == 0) {
-    norm.stats[row] = {mean, 1 / sqrtf(overflow_to_nan(variance) + norm.eps)};
+  template <class T>
+  __device__ __forceinline__ void add(const Packet<T>& x, int elements) {
+    count += static_cast<float>(elements);
+#pragma unroll
+    for (int i = 0; i < kPacket; ++i) {
+      const float deviation = i < elements ? x[i] - pivot : 0;
+      sum += deviation;
+      squares += deviation * deviation;
+    }
   }
-}
 
-// Each row's means of the scaled gradient, alone and times the normalised input.
-struct RowMeans {
-  float grad[kNormStripRows];
-  float product[kNormStripRows];
+  __device__ __forceinline__ float total() const { return count * pivot + sum; }
+
+  __device__ __forceinline__ float squares_about(float mean) const {
+    const float gap = pivot - mean;
+    return squares + gap * (2 * sum + count * gap);
+  }
+};
+
+struct StatsLaunch {
+  NormStats norm;
+  int lanes;  // for each row: a power of two
 };
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) norm_backward_kernel(const NormBackward norm) {
-  RowMeans& means = shared<RowMeans>();
-  const int64_t first = int64_t{blockIdx.x} * kNormStripRows;
-  const int rows = static_cast<int>(smaller<int64_t>(norm.rows - first, int64_t{kNormStripRows}));
-  const T* inputs = static_cast<const T*>(norm.input) + first * norm.cols;
-  const T* grads = static_cast<const T*>(norm.grad) + first * norm.cols;
-  Packet<T> x, grad;
-  Values gain;
+__global__ void __launch_bounds__(kThreads) norm_stats_kernel(const StatsLaunch job) {
+  const NormStats& norm = job.norm;
+  const int64_t row = int64_t{blockIdx.x} * (kThreads / job.lanes) + threadIdx.x / job.lanes;
+  const int64_t first_col = threadIdx.x % job.lanes * kPacket;
+  // Lanes past the last row read nothing, but the shuffles need them.
+  const int64_t cols = row < norm.rows ? norm.cols : 0;
+  const T* input = static_cast<const T*>(norm.input) + row * cols;
 
-  for (int r = static_cast<int>(threadIdx.x / kWarpSize); r < rows; r += kWarps) {
-    const RowStats stats = norm.stats[first + r];
-    float sum = 0;
-    float product = 0;
-    for (int64_t col = threadIdx.x % kWarpSize * kPacket; col < norm.cols; col += kSpan) {
-      const int count = packet_count(col, norm.cols);
-      x.load(inputs + r * norm.cols + col, count);
-      grad.load(grads + r * norm.cols + col, count);
-      load_vector(norm.gain, col, count, gain);
-#pragma unroll
-      for (int i = 0; i < kPacket; ++i) {
-        const float scaled = grad[i] * (gain[i] + norm.gain_offset);
-        sum += scaled;
-        product += scaled * ((x[i] - stats.mean) * stats.rstd);
-      }
-    }
-    sum = warp_sum(sum);
-    product = warp_sum(product);
-    if (threadIdx.x % kWarpSize == 0) {
-      means.grad[r] = norm.centered ? sum / static_cast<float>(norm.cols) : 0;
-      means.product[r] = product / static_cast<float>(norm.cols);
-    }
+  ShiftedSums sums;
+  const int step = job.lanes * kPacket;
+  int64_t col = first_col;
+
+  // Whole packets, two in flight and with no test for each element.
+  const int64_t end_of_pairs = is_aligned(input) ? cols - step - kPacket : -1;
+#pragma unroll 1
+  for (; col <= end_of_pairs; col += 2 * step) {
+    Packet<T> x, next;
+    x.load_quads(input + col, kPacket);
+    next.load_quads(input + col + step, kPacket);
+    if (norm.centered && col == first_col) sums.pivot_on(x, kPacket);
+    sums.add(x, kPacket);
+    sums.add(next, kPacket);
   }
-  __syncthreads();
+#pragma unroll 1
+  for (; col < cols; col += step) {
+    const int count = packet_count(col, cols);
+    Packet<T> x;
+    x.load(input + col, count);
+    if (norm.centered && col == first_col) sums.pivot_on(x, count);
+    sums.add(x, count);
+  }
 
-  // Now a thread owns columns, so that the parameter gradients stay in its registers.
-  for (int64_t col = threadIdx.x * kPacket; col < norm.cols; col += kThreads * kPacket) {
-    const int count = packet_count(col, norm.cols);
-    load_vector(norm.gain, col, count, gain);
-    Values gain_sums = {};
-    Values shift_sums = {};
-    for (int r = 0; r < rows; ++r) {
-      const RowStats stats = norm.stats[first + r];
-      x.load(inputs + r * norm.cols + col, count);
-      grad.load(grads + r * norm.cols + col, count);
-      Values result;
-      load_vector({norm.skip, norm.dtype}, (first + r) * norm.cols + col, count, result);
-#pragma unroll
-      for (int i = 0; i < kPacket; ++i) {
-        const float unit = (x[i] - stats.mean) * stats.rstd;
-        const float scaled = grad[i] * (gain[i] + norm.gain_offset);
-        gain_sums[i] += grad[i] * unit;
-        shift_sums[i] += grad[i];
-        result[i] += (scaled - means.grad[r] - unit * means.product[r]) * stats.rstd;
-      }
-      store_values(static_cast<T*>(norm.grad_input) + (first + r) * norm.cols + col, count, result);
-    }
-    store_values(norm.strips + blockIdx.x * norm.cols + col, count, gain_sums);
-    store_values(norm.strips + (int64_t{gridDim.x} + blockIdx.x) * norm.cols + col, count,
-                 shift_sums);
+  const auto width = static_cast<float>(norm.cols);
+  const float mean = norm.centered ? lanes_sum(sums.total(), job.lanes) / width : 0;
+  const float variance = lanes_sum(sums.squares_about(mean), job.lanes) / width;
+  if (first_col == 0 && row < norm.rows) {
+    norm.stats[row] = {mean, 1 / sqrtf(overflow_to_nan(variance) + norm.eps)};
   }
 }
 
 }  // namespace
 
 void launch_norm_stats(const NormStats& norm, cudaStream_t stream) {
+  // Two packets to a lane halve a narrow row's shuffles.
+  const int lanes = lanes_for(ceil_div(norm.cols, 2 * kPacket));
   with_dtype(norm.dtype, [&]<class T>() {
-    launch(norm_stats_kernel<T>, ceil_div(norm.rows, kWarps), 0, stream, norm);
-  });
-}
-
-void launch_norm_backward(const NormBackward& norm, cudaStream_t stream) {
-  with_dtype(norm.dtype, [&]<class T>() {
-    launch(norm_backward_kernel<T>, ceil_div(norm.rows, kNormStripRows), sizeof(RowMeans), stream,
-           norm);
+    launch(norm_stats_kernel<T>, ceil_div(norm.rows, kThreads / lanes), 0, stream,
+           StatsLaunch{norm, lanes});
   });
 }
 

@@ -26,13 +26,17 @@ struct Packet {
   static constexpr int kWords = kPacket / kPerWord;
   uint32_t words[kWords];
 
+  __device__ __forceinline__ void set_quad(int word, uint4 quad) {
+    words[word] = quad.x, words[word + 1] = quad.y;
+    words[word + 2] = quad.z, words[word + 3] = quad.w;
+  }
+
   // Elements [begin, end) come from memory and the rest are zero.
   __device__ __forceinline__ void load(const T* from, int end, int begin = 0) {
     if (begin == 0 && end == kPacket && is_aligned(from)) {
 #pragma unroll
       for (int i = 0; i < kWords; i += 4) {
-        const uint4 quad = __ldg(reinterpret_cast<const uint4*>(from) + i / 4);
-        words[i] = quad.x, words[i + 1] = quad.y, words[i + 2] = quad.z, words[i + 3] = quad.w;
+        set_quad(i, __ldg(reinterpret_cast<const uint4*>(from) + i / 4));
       }
       return;
     }
@@ -48,6 +52,16 @@ struct Packet {
         words[i / 2] |= uint32_t{__ldg(reinterpret_cast<const uint16_t*>(from) + i)}
                         << (i % 2 * 16);
       }
+    }
+  }
+
+  // Likewise for whole, aligned 128-bit quads. With no branch, the loads can stay in flight.
+  __device__ __forceinline__ void load_quads(const T* from, int count) {
+#pragma unroll
+    for (int i = 0; i < kWords; i += 4) {
+      uint4 quad = {0, 0, 0, 0};
+      if (i * kPerWord < count) quad = __ldg(reinterpret_cast<const uint4*>(from) + i / 4);
+      set_quad(i, quad);
     }
   }
 
@@ -96,21 +110,25 @@ __device__ __forceinline__ uint32_t rounded_bits(float value) {
   }
 }
 
+// `count` elements must make whole, aligned 128-bit quads.
+template <class T>
+__device__ __forceinline__ void store_quads(T* to, int count, const Values& values) {
+  constexpr int kPerWord = Packet<T>::kPerWord;
+  uint32_t words[Packet<T>::kWords] = {};
+#pragma unroll
+  for (int i = 0; i < kPacket; ++i) {
+    words[i / kPerWord] |= rounded_bits<T>(values[i]) << (i % kPerWord * 16);
+  }
+#pragma unroll
+  for (int i = 0; i < Packet<T>::kWords; i += 4) {
+    if (i * kPerWord >= count) continue;
+    reinterpret_cast<uint4*>(to)[i / 4] = {words[i], words[i + 1], words[i + 2], words[i + 3]};
+  }
+}
+
 template <class T>
 __device__ __forceinline__ void store_values(T* to, int count, const Values& values) {
-  if (count == kPacket && is_aligned(to)) {
-    uint32_t words[Packet<T>::kWords] = {};
-#pragma unroll
-    for (int i = 0; i < kPacket; ++i) {
-      words[i / Packet<T>::kPerWord] |= rounded_bits<T>(values[i])
-                                        << (i % Packet<T>::kPerWord * 16);
-    }
-#pragma unroll
-    for (int i = 0; i < Packet<T>::kWords; i += 4) {
-      reinterpret_cast<uint4*>(to)[i / 4] = {words[i], words[i + 1], words[i + 2], words[i + 3]};
-    }
-    return;
-  }
+  if (count == kPacket && is_aligned(to)) return store_quads(to, kPacket, values);
 #pragma unroll
   for (int i = 0; i < kPacket; ++i) {
     if (i < count) to[i] = static_cast<T>(values[i]);
