@@ -131,6 +131,28 @@ def test_other_cards_differ_only_in_their_workspace(arch):
     assert products_of(linear(te.DelayedScaling()), expected) == expected.step()
 
 
+@pytest.mark.parametrize("arch", [100, 120])
+@pytest.mark.parametrize("recipe", [te.Float8RowwiseScaling(), te.Float8BlockScaling()], ids=repr)
+def test_on_blackwell_rows_and_blocks_run_as_mx(recipe, arch):
+    modes = dict.fromkeys(("x_mode", "w_mode", "g_mode"), VEC32_UE8M0)
+    expected = dataclasses.replace(RECIPES[recipe], arch=arch, **modes)
+    assert products_of(linear(recipe, bias=True), expected) == expected.step(BF16)
+    assert products_of(linear(recipe), expected, tokens=33) == [
+        expected.fprop(tokens=33),
+        expected.dgrad(tokens=33),
+        expected.wgrad(tokens=64),
+    ]
+
+
+def test_on_ada_rows_are_multiplied_bare_and_in_fp32_if_a_bias_follows():
+    expected, bare = Expected(E4M3, arch=89), {"has_a_scale": False, "has_b_scale": False}
+    assert products_of(linear(te.Float8RowwiseScaling(), bias=True), expected) == [
+        expected.fprop(out=F32) | bare,
+        expected.dgrad() | bare,
+        expected.wgrad() | bare,
+    ]
+
+
 def test_tokens_are_padded_only_where_they_are_contracted():
     assert products_of(linear(te.DelayedScaling()), PER_TENSOR, tokens=33) == [
         PER_TENSOR.fprop(tokens=33),

@@ -32,9 +32,9 @@ def cuobjdump(arch, what):
     ).stdout
     parts = re.split(r"Function :? ?(\w+)", text)
     kernels = dict(zip(parts[1::2], parts[2::2], strict=True))
-    # Twelve of each cast and of the producer, six norms, three rotations, three residuals and
-    # the update.
-    assert len(kernels) == 49
+    # Twelve of each cast and of the producer, nine norms, three each of rotation, residual and row
+    # scaling, two for MX restatement, the transposition and the update.
+    assert len(kernels) == 58
     return kernels
 
 
@@ -45,7 +45,7 @@ def test_no_kernel_spills_or_uses_local_memory(arch):
 
 def test_main_paths_move_128_bits_and_convert_in_hardware(arch):
     for name, code in cuobjdump(arch, "-sass").items():
-        if "update_kernel" not in name:
+        if not re.search("update_kernel|mx_exponents_kernel", name):
             assert "LDG.E.128" in code, name
         if "cast_kernel" in name:
             # Both layouts leave in 128-bit stores.

@@ -64,10 +64,12 @@ def test_each_product_is_scaled_along_its_own_contracted_axis(backend, recipe, o
 @fine
 @pytest.mark.parametrize("arch", [80, 89, 90, 100, 120])
 @pytest.mark.parametrize("version", [120803, 120901])
-def test_cards_use_their_own_scale_mode_or_say_that_they_fall_back(recipe, arch, version, recwarn):
-    native = arch == 90 and version > 120900
-    if recipe.mxfp8():
-        native = arch == 100 or (arch == 120 and version > 120803)
+def test_cards_multiply_in_fp8_or_say_that_they_fall_back(recipe, arch, version, recwarn):
+    native = arch == 100 or (arch == 120 and version > 120803)
+    if recipe.float8_block_scaling():
+        native |= arch == 90 and version > 120900
+    elif not recipe.mxfp8():
+        native = arch >= 89
     with backends.host_card(probe=True, arch=arch, cublas_version=version) as (_, counts):
         assert_linear_is_right(recipe, 37, torch.bfloat16)
         assert counts.products == 3 * native

@@ -24,11 +24,14 @@ def card_should_multiply(device: torch.device, scales: str) -> bool:
     if card is None:
         return False
     arch, library = int(card[1]), int(native.build_facts().get("cublaslt", 0))
-    if scales == "tensor":
+    # Where the library takes no row scales, the product needs no scales at all.
+    if scales in ("tensor", "row"):
         return arch >= 89
+    has_mx = 100 <= arch < 120 or (arch >= 120 and library >= 120804)
     if scales == "MX":
-        return 100 <= arch < 120 or (arch >= 120 and library >= 120804)
-    return arch == 90 and library >= 120900
+        return has_mx
+    # Blocks and tiles also run as MX.
+    return has_mx or (arch == 90 and library >= 120900)
 
 
 class _StockProducts(TorchDispatchMode):

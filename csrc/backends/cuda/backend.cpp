@@ -49,15 +49,16 @@ class CudaBackend final : public KernelBackend {
 
   int64_t product_scratch() const override { return cuda::product_scratch(device_); }
 
+  int64_t product_staging(const Product& product) const override {
+    return device_.arch < kFirstFp8Arch ? 0 : cuda::product_staging(product, device_);
+  }
+
   // With FP32 output cuBLASLt takes only a BF16 bias.
   bool adds_bias(Dtype dtype) const override {
     return dtype != Dtype::Float32 && device_.cublas_version >= kFirstSoundBiasVersion;
   }
 
-  // The 128 modes take `n` in multiples of 4, and as the stride between blocks of scales.
-  bool pads_rows(Grain grain) const override {
-    return grain == Grain::Block || grain == Grain::Tile;
-  }
+  bool pads_rows(Grain grain) const override { return product_pads_rows(grain, device_); }
 
   Declined product(const Product& product) const override {
     if (device_.arch < kFirstFp8Arch) {

@@ -53,12 +53,6 @@ int32_t scale_mode(Grain grain) {
   __builtin_unreachable();
 }
 
-bool has_scale_mode(const Device& device, Grain grain) {
-  if (grain == Grain::Tensor) return true;
-  if (grain != Grain::Micro) return device.arch == 90 && device.cublas_version >= 120900;
-  return device.arch >= 100 && (device.arch < 120 || device.cublas_version >= 120804);
-}
-
 size_t workspace_bytes(const Device& device) { return size_t{device.arch < 90 ? 4U : 32U} << 20; }
 
 // Heuristics assume 256 bytes unless told otherwise. Older libraries check no pointer, so we do.
@@ -195,7 +189,7 @@ Plan& plan_for(const Product& product, const Device& device, cublasLtHandle_t ha
       pointer_alignment(product.left.data, "the left operand"),
       pointer_alignment(product.out, "the output"),
       product.bias == nullptr ? 0 : pointer_alignment(product.bias, "the bias")};
-  using Key = std::array<int64_t, 15>;
+  using Key = std::array<int64_t, 16>;
   const Key key = {product.n,
                    product.m,
                    product.k,
@@ -207,6 +201,7 @@ Plan& plan_for(const Product& product, const Device& device, cublasLtHandle_t ha
                    static_cast<int>(product.right.grain),
                    static_cast<int>(product.dtype),
                    product.fast_accumulation,
+                   product.left.scale_inv == nullptr,
                    alignments.a,
                    alignments.b,
                    alignments.out,
@@ -226,15 +221,8 @@ int64_t product_scratch(const Device& device) {
   return static_cast<int64_t>(workspace_bytes(device) + kWorkspaceAlignment);
 }
 
-Declined launch_product(const Product& product, const Device& device, cublasLtHandle_t handle,
-                        cudaStream_t stream) {
-  if (const Grain grain = product.left.grain; !has_scale_mode(device, grain)) {
-    const std::string scales = grain == Grain::Row ? "row" : grain == Grain::Micro ? "MX" : "block";
-    return {true, "cuBLASLt " + std::to_string(device.cublas_version) + " has no " + scales +
-                      " scales on sm_" + std::to_string(device.arch) +
-                      ", so FP8 values are multiplied as BF16: the recipe's numerics without its "
-                      "speed"};
-  }
+Declined run_cublaslt(const Product& product, const Device& device, cublasLtHandle_t handle,
+                      cudaStream_t stream) {
   Plan& plan = plan_for(product, device, handle);
   if (!plan.has_algorithm()) {
     return {true, "cuBLASLt " + std::to_string(device.cublas_version) +
