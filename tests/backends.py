@@ -72,7 +72,8 @@ def _integers(*names):
 
 _Card = _integers(
     *("arch", "cublas_version", "multiprocessors", "reversed", "accumulator_bits", "no_algorithm"),
-    *("no_kernel_image", "wrong_products", "keep_products", "watch_begin", "watch_end"),
+    *("no_kernel_image", "wrong_products", "misread_mode", "refused_mode", "ignores_beta"),
+    *("keep_products", "watch_begin", "watch_end"),
 )
 _Counts = _integers("kernels", "products", "heuristics", "watched_bytes")
 

@@ -19,7 +19,9 @@ def test_it_prints_the_build_and_a_table(capsys):
     )
 
 
-@pytest.mark.parametrize("card", [{"accumulator_bits": 14}, {"arch": 80}, {"arch": 89}], ids=str)
+@pytest.mark.parametrize(
+    "card", [{"accumulator_bits": 14}, {"arch": 80}, {"arch": 89}, {"arch": 100}], ids=str
+)
 @pytest.mark.filterwarnings("ignore:transformer_fp8. this card")
 def test_a_healthy_card_passes(capsys, card):
     with host_card(probe=True, **card):
@@ -40,12 +42,22 @@ def test_a_broken_card_fails_and_the_table_says_where(capsys):
     assert (status, failed) == (1, {"first-use", "product", "Linear"})
 
 
+def test_it_runs_the_products_that_the_probe_barred(capsys):
+    with host_card(probe=True, misread_mode=3):  # CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F
+        status = main(["check", "--device", "cpu", "--json"])
+    failed = [c["name"] for c in json.loads(capsys.readouterr().out)["checks"] if not c["ok"]]
+    assert (status, len(failed)) == (1, 3)
+    assert all("row" in name.lower() for name in failed)
+
+
 @pytest.mark.parametrize(
     ("arch", "library", "scales"),
     [
         (90, 130100, {"tensor", "row", "block", "tile"}),
-        (90, 120804, {"tensor"}),
-        (100, 130100, {"tensor", "MX"}),
+        (89, 130100, {"tensor", "row"}),
+        (90, 120804, {"tensor", "row"}),
+        (100, 130100, {"tensor", "row", "block", "tile", "MX"}),
+        (120, 120803, {"tensor", "row"}),
     ],
 )
 def test_it_fails_on_each_declined_product_that_the_card_should_have(

@@ -2,6 +2,7 @@
 #include <c10/core/GradMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
+#include "backends/backend.h"
 #include "ops/ops.h"
 #include "ops/selection.h"
 
@@ -17,11 +18,15 @@ Tensor small_integers(int64_t rows, int64_t cols) {
   return values.view({rows, cols});
 }
 
-}  // namespace
+// Times powers of two that differ between neighbouring rows, blocks and tiles.
+Tensor uneven_integers(int64_t rows, int64_t cols) {
+  const Tensor row = at::arange(rows, at::kLong).unsqueeze(1);
+  const Tensor col = at::arange(cols, at::kLong);
+  const Tensor exponent = row.remainder(3) + row.floor_divide(kBlockSide) + col.floor_divide(96);
+  return small_integers(rows, cols) * exponent.to(at::kFloat).exp2();
+}
 
-std::string probe(c10::Device device) {
-  const at::NoGradGuard no_grad;
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+std::string probe_tensor_scales(c10::Device device) {
   const Tensor input = small_integers(37, 150);
   const Tensor weight = small_integers(48, 150);
   const Tensor grad = small_integers(37, 48);
@@ -48,6 +53,81 @@ std::string probe(c10::Device device) {
   const Tensor weight_grad =
       product(g.transposed, x.transposed, {48, 150, 37}, {}, at::kFloat, false);
   return weight_grad.cpu().equal(grad.t().mm(input)) ? "" : "a weight gradient was wrong";
+}
+
+bool casts_rightly(c10::Device device, Grain grain) {
+  const Tensor values = uneven_integers(144, 200);
+  const CastResult result = cast_blocks({{values.to(device, at::kBFloat16)}}, {Format::E4M3, grain},
+                                        {.straight = true, .transposed = true});
+  return dequantize(result.straight, 144, 200).cpu().equal(values) &&
+         dequantize(result.transposed, 200, 144).cpu().equal(values.t());
+}
+
+enum class Ending { Plain, Bias, Accumulate };
+
+// A product that the backend declines counts as right, since ATen then computes it.
+bool multiplies_rightly(c10::Device device, Grain left, Grain right, Ending ending) {
+  // The depth pads to 16 but not to 32. Ragged rows would keep blocks from accumulating in place.
+  constexpr int64_t kCols = 144, kDepth = 200;
+  const int64_t rows = ending == Ending::Bias ? 37 : 48;
+  const Tensor input = uneven_integers(rows, kDepth);
+  const Tensor weight = uneven_integers(kCols, kDepth);
+  const Tensor bias = 64 * small_integers(3, kCols / 3).flatten();
+  const auto operand = [&](const Tensor& values, Grain grain) {
+    const SourceTensors source{{values.to(device, at::kBFloat16)}};
+    const CastSpec spec{Format::E4M3, grain, ScaleSource::Measured, 0, /*power_of_two=*/true};
+    const CastOutputs outputs{.straight = true};
+    return grain == Grain::Tensor ? cast(source, spec, {}, false, outputs).straight
+                                  : cast_blocks(source, spec, outputs).straight;
+  };
+
+  const Tensor out = bias.repeat({rows, 1}).to(device, at::kBFloat16);
+  const ProductTensors product{
+      .left = operand(input, left),
+      .right = operand(weight, right),
+      .bias = ending == Ending::Bias ? bias.to(device, at::kBFloat16) : Tensor(),
+      .accumulate = ending == Ending::Accumulate,
+      .fast_accumulation = false};
+  if (backend_for(device).product(out, product).declined) return true;
+  const Tensor sums = input.mm(weight.t());
+  const Tensor addend = ending == Ending::Plain ? at::zeros_like(bias) : bias;
+  // Room for two roundings to BF16. A misplaced scale is off by a factor of two.
+  const Tensor allowed = (sums.abs() + addend.abs()) / 128;
+  return ((out.cpu() - (sums + addend)).abs() <= allowed).all().item<bool>();
+}
+
+// Finer scales reach the hardware in a different way on each card. A wrong one costs only its own
+// recipe the FP8 product.
+void probe_fine_scales(c10::Device device, Grain left, Grain right, const std::string& name) {
+  try {
+    for (const Ending ending : {Ending::Plain, Ending::Bias, Ending::Accumulate}) {
+      if (multiplies_rightly(device, left, right, ending)) continue;
+      return bar_product(left, "a product with " + name + " scales was wrong");
+    }
+  } catch (const c10::OutOfMemoryError&) {
+    throw;
+  } catch (const std::exception& error) {
+    bar_product(left, "with " + name + " scales, " + error.what());
+  }
+}
+
+}  // namespace
+
+std::string probe(c10::Device device) {
+  const at::NoGradGuard no_grad;
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  if (std::string fault = probe_tensor_scales(device); !fault.empty()) return fault;
+  if (!multiplies_rightly(device, Grain::Tensor, Grain::Tensor, Ending::Accumulate)) {
+    return "an accumulating product was wrong";
+  }
+  for (const Grain grain : {Grain::Row, Grain::Block, Grain::Tile, Grain::Micro}) {
+    if (!casts_rightly(device, grain)) return "a cast with fine scales was wrong";
+  }
+  probe_fine_scales(device, Grain::Row, Grain::Row, "row");
+  probe_fine_scales(device, Grain::Block, Grain::Block, "block");
+  probe_fine_scales(device, Grain::Block, Grain::Tile, "block");
+  probe_fine_scales(device, Grain::Micro, Grain::Micro, "MX");
+  return "";
 }
 
 }  // namespace tfp8::ops

@@ -50,7 +50,9 @@ void multiply(const Tensor& out, const ProductTensors& product) {
   if (product.left.data.size(1) == 0) {
     return finish_product(out, at::zeros_like(out), product.bias, product.accumulate);
   }
-  const Declined answer = backend_for(out.device()).product(out, product);
+  const Backend& backend = backend_for(out.device());
+  Declined answer = barred_product(backend, product.left.spec.grain);
+  if (!answer.declined) answer = backend.product(out, product);
   if (!answer.declined) return;
   if (!answer.warning.empty()) warn_once(answer.warning);
   portable::widened_product(out, product);

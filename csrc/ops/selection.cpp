@@ -29,6 +29,9 @@ thread_local const Backend* under_probe = nullptr;
 std::mutex warned_mutex;
 std::set<std::string> warned;
 
+std::mutex barred_mutex;
+std::map<std::pair<const Backend*, Grain>, std::string> barred;
+
 const std::vector<std::unique_ptr<Backend>>& cpu_backends() {
   static const auto backends = [] {
     const cpu::Threads threads{
@@ -147,6 +150,11 @@ void use_cpu_backend(const std::string& name) {
 void use_guest_backend(const KernelBackend* kernels, bool probe) {
   const Backend& backend = guest_backend(kernels);
   std::string objection;
+  {
+    // An earlier guest may have lived at the same address.
+    const std::lock_guard lock(barred_mutex);
+    std::erase_if(barred, [&](const auto& entry) { return entry.first.first == &backend; });
+  }
   if (probe) {
     // A new device has been told nothing yet.
     {
@@ -158,6 +166,22 @@ void use_guest_backend(const KernelBackend* kernels, bool probe) {
   guest_failed = !objection.empty();
   chosen_for_cpu = &backend;
   if (!objection.empty()) warn_once(objection);
+}
+
+void bar_product(Grain grain, const std::string& fault) {
+  const std::lock_guard lock(barred_mutex);
+  barred[{under_probe, grain}] =
+      "THE " + under_probe->name() + " PRODUCT FAILED ITS SELF-TEST: " + fault +
+      ". With these scales FP8 values are multiplied as BF16, which is correct but slower. Run "
+      "`transformer-fp8 check` for details";
+}
+
+Declined barred_product(const Backend& backend, Grain grain) {
+  if (grain == Grain::Tensor || current_mode == Mode::Native) return {};
+  const std::lock_guard lock(barred_mutex);
+  // Tiles are only ever multiplied by blocks.
+  const auto found = barred.find({&backend, grain == Grain::Tile ? Grain::Block : grain});
+  return found == barred.end() ? Declined{} : Declined{true, found->second};
 }
 
 void warn_once(const std::string& message) {

@@ -41,6 +41,11 @@ void set_warning_handler(void (*handler)(const std::string&));
 // wrong, or nothing.
 std::string probe(c10::Device device);
 
+// For the probe: its backend multiplies wrongly with such scales, though it may serve for the rest.
+void bar_product(Grain grain, const std::string& fault);
+// Declines if the probe barred that product.
+Declined barred_product(const Backend& backend, Grain grain);
+
 #ifdef TFP8_CUDA
 std::unique_ptr<KernelBackend> make_cuda_backend(int device);
 bool is_capturing_cuda_graph();

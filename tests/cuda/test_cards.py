@@ -60,6 +60,7 @@ def test_without_an_fp8_product_the_casts_still_run_and_it_says_so_once(card, me
             "no code for compute capability 7.5.*TORCH_CUDA_ARCH_LIST=7.5",
         ),
         ({"wrong_products": 1}, "SELF-TEST.*product was wrong"),
+        ({"ignores_beta": 1}, "SELF-TEST.*accumulating product was wrong"),
     ],
 )
 def test_a_failed_probe_warns_and_the_portable_backend_takes_over(card, message):

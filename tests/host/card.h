@@ -17,6 +17,9 @@ struct Card {
   int64_t no_algorithm;      // heuristic queries find nothing
   int64_t no_kernel_image;   // the build has no code for this card
   int64_t wrong_products;    // a broken library: every product is NaN
+  int64_t misread_mode;      // a wrong guess: in this scale mode, every row gets the first's scale
+  int64_t refused_mode;      // a wrong guess: this scale mode is an error
+  int64_t ignores_beta;      // a wrong guess: the output is always overwritten
   int64_t keep_products;     // describe each product for host_take_products
   int64_t watch_begin, watch_end;
 };

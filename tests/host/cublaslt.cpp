@@ -115,7 +115,9 @@ struct Problem {
         hash = hash * 1000003 + field;
       }
     }
-    hash = (hash * 8 + a_scales().mode) * 8 + b_scales().mode;
+    for (const host::Scales& scales : {a_scales(), b_scales()}) {
+      hash = (hash * 8 + scales.mode) * 2 + static_cast<int>(scales.data != nullptr);
+    }
     return hash * 4 + 2 * static_cast<int>(bias() != nullptr) +
            get<int8_t>(CUBLASLT_MATMUL_DESC_FAST_ACCUM);
   }
@@ -243,7 +245,8 @@ void multiply(const Problem& problem, float alpha, const void* a, const void* b,
         value += sum * scales_a.at(i, first / span) * scales_b.at(j, first / span);
       }
       value *= alpha;
-      if (beta != 0) value += beta * load(c, problem.c.type, j * problem.c.ld + i);
+      if (beta != 0 && card.ignores_beta == 0)
+        value += beta * load(c, problem.c.type, j * problem.c.ld + i);
       if (bias != nullptr) value += load(bias, bias_type, i);
       store(d, problem.d.type, j * problem.d.ld + i, card.wrong_products != 0 ? NAN : value);
     }

@@ -31,7 +31,8 @@ struct Scales {
   }
 
   float at(int64_t r, int64_t b) const {
-    if (is_mx()) return std::ldexp(1.0F, exponent(r, b) - 127);
+    if (mode == card.misread_mode) r = 0;
+    if (is_mx()) return exponent(r, b) == 0xFF ? NAN : std::ldexp(1.0F, exponent(r, b) - 127);
     const auto* values = static_cast<const float*>(data);
     if (is_outer()) return values[r];
     if (is_vec128()) return values[b * lines + r];
@@ -53,6 +54,7 @@ struct Scales {
 // in an old library's cache.
 inline const char* broken_rule(const Scales& a, const Scales& b, bool set_apart) {
   if (a.is_scalar() && b.is_scalar()) return nullptr;
+  if (a.mode == card.refused_mode && !a.is_scalar()) return "this card refuses the mode";
   for (const Scales& scales : {a, b}) {
     if (scales.data == nullptr || reinterpret_cast<uintptr_t>(scales.data) % 16 != 0) {
       return "vector scales must be given, and aligned to 16 bytes";
