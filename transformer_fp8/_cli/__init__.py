@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Sequence
 
 from transformer_fp8 import __version__
-from transformer_fp8._cli import bench, check, compare
+from transformer_fp8._cli import bench, check, compare, estimate
 from transformer_fp8._cli.arguments import BadInput
 from transformer_fp8._core.table import printable
 
@@ -17,7 +17,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="command")
-    for name, module in (("check", check), ("compare", compare), ("bench", bench)):
+    modules = {"check": check, "compare": compare, "estimate": estimate, "bench": bench}
+    for name, module in modules.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

@@ -284,3 +284,44 @@ def fsdp2_parameters(model: nn.Module) -> Iterator[Fsdp2Parameter]:
         groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
         for group in filter(None, groups):
             yield from map(Fsdp2Parameter, group.fsdp_params)
+
+
+# Tracing a step
+
+
+def intercepting(handler: Callable[[Any, Any, Any], Any]) -> contextlib.AbstractContextManager[Any]:
+    """Inside it, `handler(operator, args, kwargs)` runs in place of each operator."""
+
+    class Mode(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            return handler(func, args, kwargs or {})
+
+    return Mode()
+
+
+def arguments_with_defaults(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    defaults = {argument.name: argument.default_value for argument in operator._schema.arguments}
+    return defaults | named_arguments(operator, args, kwargs)
+
+
+def temporary_library(namespace: str) -> contextlib.AbstractContextManager[torch.library.Library]:
+    """Its kernels are removed on the way out."""
+    return torch.library._scoped_library(namespace, "IMPL")
+
+
+def cudnn_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    dropout: float,
+    is_causal: bool,
+    scale: float | None,
+) -> Tensor:
+    output: Tensor
+    output, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
+        query, key, value, bias, True, dropout, is_causal, scale=scale
+    )
+    return output

@@ -1,0 +1,1 @@
+"""What a training step would cost on a card, from a trace on meta tensors."""

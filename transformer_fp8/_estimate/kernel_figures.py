@@ -1,0 +1,33 @@
+"""Every figure about our own CUDA kernels that a price uses. Count again when a kernel changes."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from transformer_fp8._core.specs import Producer
+
+
+class Instructions(NamedTuple):
+    """On sm_90, for each element that a BF16 cast produces, in each of its two kinds of pass."""
+
+    measuring: float
+    writing: float
+
+
+# By producer, and whether the activation is gated.
+CAST_INSTRUCTIONS = {
+    (Producer.IDENTITY, False): Instructions(9, 16),
+    (Producer.NORM, False): Instructions(19, 26),
+    (Producer.ACTIVATION, False): Instructions(28, 35),
+    (Producer.ACTIVATION, True): Instructions(25, 32),
+    (Producer.ACTIVATION_GRAD, False): Instructions(44, 51),
+    (Producer.ACTIVATION_GRAD, True): Instructions(36, 43),
+}
+
+# Shares of the copy rate. These are assumed, not counted.
+STREAMING_SHARE = 0.88
+ROTATE_SHARE = 0.75
+
+# The rows behind each row of FP32 partial sums, which is written once and read once.
+CAST_STRIP_ROWS = 128
+NORM_STRIP_ROWS = 32
