@@ -289,14 +289,22 @@ class Adaptor final : public Backend {
   }
 
   void rotate(const Tensor& out, const Tensor& input, const Tensor& cos, const Tensor& sin,
-              bool interleaved) const override {
-    const Tensor x = input.stride(3) == 1 ? input : input.contiguous();
-    const Tensor cosines = cos.contiguous().expand({x.size(0), x.size(1), -1});
-    const Tensor sines = sin.contiguous();
+              RotaryForm form) const override {
+    const auto readable = [](const Tensor& tensor) {
+      const Tensor native = is_native(tensor.scalar_type()) ? tensor : tensor.to(at::kFloat);
+      return native.stride(-1) == 1 ? native : native.contiguous();
+    };
+    const auto table_of = [](const Tensor& table) {
+      const auto stride = [&](int64_t dim) { return table.size(dim) == 1 ? 0 : table.stride(dim); };
+      return RotaryTable{vector_of(table, "a rotary table"), stride(0), stride(1)};
+    };
+    const Tensor x = readable(input);
+    const Tensor cosines = readable(cos);
+    const Tensor sines = readable(sin);
     kernels_->rotate({x.data_ptr(), dtype_of(x.scalar_type(), "input"), x.size(0), x.size(1),
-                      x.size(2), x.size(3), cos.size(2), x.stride(0), x.stride(1), x.stride(2),
-                      pointer<float>(cosines), pointer<float>(sines), cosines.stride(0),
-                      cosines.stride(1), interleaved, out.data_ptr()});
+                      x.size(2), x.size(3), cos.size(2) / (form.per_channel ? 2 : 1), x.stride(0),
+                      x.stride(1), x.stride(2), table_of(cosines), table_of(sines), form,
+                      out.data_ptr()});
   }
 
   void add_residual(const Tensor& out, const ResidualTensors& residual) const override {

@@ -70,7 +70,7 @@ class Backend {
   virtual std::tuple<Tensor, Tensor> norm_backward(const NormGradTensors& norm) const = 0;
 
   virtual void rotate(const Tensor& out, const Tensor& input, const Tensor& cos, const Tensor& sin,
-                      bool interleaved) const = 0;
+                      RotaryForm form) const = 0;
   virtual void add_residual(const Tensor& out, const ResidualTensors& residual) const = 0;
 };
 

@@ -115,17 +115,43 @@ struct Transposition {
   uint8_t* out;
 };
 
+// Cosines or sines, [outer, inner, entries].
+struct RotaryTable {
+  Vector values;
+  int64_t outer_stride, inner_stride;  // zero to broadcast
+
+  TFP8_INLINE int64_t start(int64_t outer, int64_t inner) const {
+    return outer * outer_stride + inner * inner_stride;
+  }
+};
+
+struct RotaryForm {
+  bool interleaved;  // pair neighbours, not i with i + pairs
+  bool per_channel;  // the tables have 2 * pairs entries. Interleaved, only the first half is read.
+  bool backward;     // the transposed map, which gives the gradient
+};
+
 // Rotary embedding (rope) of x[outer, inner, heads, width] into a contiguous `out`. The first
-// `pairs` pairs of channels turn, and the rest are copied.
+// `pairs` pairs of channels turn, and the rest are copied. Pair i, (a, b), becomes
+// (a cos[i] - b sin[i], b cos[j] + a sin[j]), where j = i + second_entry().
 struct Rotation {
   const void* input;
   Dtype dtype;
   int64_t outer, inner, heads, width, pairs;
   int64_t outer_stride, inner_stride, head_stride;
-  const float *cos, *sin;                          // [outer, inner, pairs]
-  int64_t angle_outer_stride, angle_inner_stride;  // zero to broadcast
-  bool interleaved;                                // pair neighbours, not i with i + pairs
+  RotaryTable cos, sin;
+  RotaryForm form;
   void* out;
+
+  TFP8_INLINE int64_t second_entry() const {
+    return form.per_channel && !form.interleaved ? pairs : 0;
+  }
+  // Where the sines for a pair's first (0) or second channel start. Backward, they change places
+  // and signs.
+  TFP8_INLINE int64_t sine_entry(int channel) const {
+    return (channel == 1) == form.backward ? 0 : second_entry();
+  }
+  TFP8_INLINE float sine_sign() const { return form.backward ? -1 : 1; }
 };
 
 // out = skip + (branch + bias) * mask * scale * row_scale, all contiguous. Only `branch` is needed.

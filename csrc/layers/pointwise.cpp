@@ -16,7 +16,8 @@ Tensor turn(const Tensor& input, const Tensor& angles, bool interleaved, bool ba
   const Tensor once = interleaved ? angles.slice(2, 0, std::nullopt, 2)
                                   : angles.narrow_symint(2, 0, angles.sym_size(2) / 2);
   const Tensor wide = once.to(at::toOpMathType(input.scalar_type()));
-  return ops::rotate(input, wide.cos(), backwards ? -wide.sin() : wide.sin(), interleaved);
+  return ops::rotate(input, wide.cos(), wide.sin(),
+                     {.interleaved = interleaved, .per_channel = false, .backward = backwards});
 }
 
 struct Rotary : torch::autograd::Function<Rotary> {
@@ -46,11 +47,8 @@ Tensor rotary(const Tensor& input, const Tensor& angles, bool interleaved) {
 // As transformers gives them, the tables have an entry for each channel that turns.
 Tensor turn_by_tables(const Tensor& input, const Tensor& cos, const Tensor& sin, bool interleaved,
                       bool backwards) {
-  const auto half = [&](const Tensor& table) {
-    return table.narrow_symint(2, 0, table.sym_size(2) / 2)
-        .to(at::toOpMathType(input.scalar_type()));
-  };
-  return ops::rotate(input, half(cos), backwards ? -half(sin) : half(sin), interleaved);
+  return ops::rotate(input, cos, sin,
+                     {.interleaved = interleaved, .per_channel = true, .backward = backwards});
 }
 
 struct RotaryByTables : torch::autograd::Function<RotaryByTables> {

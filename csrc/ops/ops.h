@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "backends/operand.h"
+#include "core/kernel_backend.h"
 
 namespace tfp8::ops {
 
@@ -47,7 +48,7 @@ std::tuple<Tensor, Tensor> norm_backward(const Tensor& grad, const Tensor& input
                                          const Tensor& stats, const Tensor& gain, bool centered,
                                          bool zero_centered, const Tensor& skip = {});
 
-Tensor rotate(const Tensor& input, const Tensor& cos, const Tensor& sin, bool interleaved);
+Tensor rotate(const Tensor& input, const Tensor& cos, const Tensor& sin, RotaryForm form);
 
 // As in Residual. Undefined tensors are left out.
 Tensor add_residual(const Tensor& branch, const Tensor& skip, const Tensor& bias,

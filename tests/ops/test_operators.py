@@ -61,6 +61,7 @@ SAMPLES = {
     "linear mx": lambda: (parameter(3, 5, 20), *product(7, 20, te.MXFP8BlockScaling())),
     "norm": norm,
     "rotate": lambda: (torch.randn(2, 5, 3, 8), torch.rand(1, 5, 3), torch.rand(1, 5, 3), False),
+    "rotary_by_tables": lambda: (parameter(2, 5, 3, 8), *torch.rand(2, 1, 5, 6).half(), False),
     "rotary": lambda: (parameter(2, 5, 3, 8), torch.rand(1, 5, 6), True),
     "add_residual": lambda: (
         *torch.randn(2, 5, 8),
@@ -151,6 +152,7 @@ def replaced(name, index, value):
         ("norm", 1, torch.zeros(21), r"\[21\]"),
         ("rotate", 0, torch.zeros(2, 5, 3, 4), r"\[2, 5, 3, 4\]"),
         ("rotate", 2, torch.zeros(1, 4, 3), r"\[1, 4, 3\]"),
+        ("rotate", 2, torch.zeros(1, 5, 3).long(), "int64"),
         ("add_residual", 3, torch.zeros(5, 7).bool(), r"\[5, 7\]"),
         ("residual", 3, 1.5, "1.5"),
         ("attention", 1, torch.zeros(2, 6, 3, 8), r"\[2, 6, 3, 8\]"),

@@ -112,6 +112,42 @@ TFP8_INLINE void store_as(void* to, Floats value) {
   }
 }
 
+// In place of a number of lanes: all of them, known at compile time.
+struct Whole {};
+
+// Calls `body(i, lanes)` for each vector of a row, the last of which may be cut short.
+template <class Body>
+TFP8_INLINE void for_vectors(int64_t count, const Body& body) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) body(i, Whole{});
+  if (i < count) body(i, count - i);
+}
+
+// The vector that starts at element `i`. Missing lanes are zero.
+template <Dtype dtype>
+TFP8_INLINE Floats load_at(const void* base, int64_t i, Whole /*lanes*/) {
+  return load_as<dtype>(static_cast<const char*>(base) + i * size_of(dtype));
+}
+
+template <Dtype dtype>
+TFP8_INLINE Floats load_at(const void* base, int64_t i, int64_t lanes) {
+  char tail[sizeof(Floats)] = {};
+  memcpy(tail, static_cast<const char*>(base) + i * size_of(dtype), lanes * size_of(dtype));
+  return load_as<dtype>(tail);
+}
+
+template <Dtype dtype>
+TFP8_INLINE void store_at(void* base, int64_t i, Whole /*lanes*/, Floats value) {
+  store_as<dtype>(static_cast<char*>(base) + i * size_of(dtype), value);
+}
+
+template <Dtype dtype>
+TFP8_INLINE void store_at(void* base, int64_t i, int64_t lanes, Floats value) {
+  char tail[sizeof(Floats)];
+  store_as<dtype>(tail, value);
+  memcpy(static_cast<char*>(base) + i * size_of(dtype), tail, lanes * size_of(dtype));
+}
+
 // Calls `body.template operator()<dtype>()`.
 template <class Body>
 TFP8_INLINE void with_dtype(Dtype dtype, Body&& body) {
@@ -140,30 +176,18 @@ struct alignas(64) Stretch {
 // Widens elements [first, first + count) into `to`, and zeroes the rest of the last vector.
 inline void read_floats(const void* base, Dtype dtype, int64_t first, int64_t count, float* to) {
   with_dtype(dtype, [&]<Dtype type>() {
-    const char* from = static_cast<const char*>(base) + first * size_of(type);
-    int64_t i = 0;
-    for (; i + kLanes <= count; i += kLanes) store(to + i, load_as<type>(from + i * size_of(type)));
-    if (i < count) {
-      char tail[sizeof(Floats)] = {};
-      memcpy(tail, from + i * size_of(type), (count - i) * size_of(type));
-      store(to + i, load_as<type>(tail));
-    }
+    for_vectors(count, [=](int64_t i, auto lanes) {
+      store(to + i, load_at<type>(base, first + i, lanes));
+    });
   });
 }
 
 // Rounds `from`, which is readable in whole vectors, into elements [first, first + count).
 inline void write_floats(const float* from, void* base, Dtype dtype, int64_t first, int64_t count) {
   with_dtype(dtype, [&]<Dtype type>() {
-    char* to = static_cast<char*>(base) + first * size_of(type);
-    int64_t i = 0;
-    for (; i + kLanes <= count; i += kLanes) {
-      store_as<type>(to + i * size_of(type), load<Floats>(from + i));
-    }
-    if (i < count) {
-      char tail[sizeof(Floats)];
-      store_as<type>(tail, load<Floats>(from + i));
-      memcpy(to + i * size_of(type), tail, (count - i) * size_of(type));
-    }
+    for_vectors(count, [=](int64_t i, auto lanes) {
+      store_at<type>(base, first + i, lanes, load<Floats>(from + i));
+    });
   });
 }
 

@@ -7,49 +7,76 @@ namespace {
 
 constexpr int64_t kPairsAtOnce = kTileCols / 2;
 
-void rotate_pairs(const Rotation& rotation, int64_t from, int64_t to, int64_t pair, int64_t count,
-                  const Stretch& cos, const Stretch& sin) {
-  Stretch a;
-  Stretch b;
-  if (rotation.interleaved) {
-    read_floats(rotation.input, rotation.dtype, from + 2 * pair, 2 * count, a.values);
-    for (int64_t i = 0; i < count; ++i) {
-      const float even = a.values[2 * i];
-      const float odd = a.values[2 * i + 1];
-      a.values[2 * i] = even * cos.values[i] - odd * sin.values[i];
-      a.values[2 * i + 1] = odd * cos.values[i] + even * sin.values[i];
+// The cosines and sines for one channel of some pairs.
+struct Angles {
+  Stretch cos, sin;
+
+  void read(const Rotation& rotation, int64_t token, int64_t pair, int64_t count, int channel) {
+    const auto read_table = [&](const RotaryTable& table, int64_t entry, Stretch& to) {
+      const int64_t start = table.start(token / rotation.inner, token % rotation.inner);
+      read_floats(table.values.data, table.values.dtype, start + entry + pair, count, to.values);
+    };
+    read_table(rotation.cos, channel * rotation.second_entry(), cos);
+    read_table(rotation.sin, rotation.sine_entry(channel), sin);
+    for (int64_t i = 0; i < count; i += kLanes) {
+      store(sin.values + i, load<Floats>(sin.values + i) * rotation.sine_sign());
     }
-    return write_floats(a.values, rotation.out, rotation.dtype, to + 2 * pair, 2 * count);
   }
-  read_floats(rotation.input, rotation.dtype, from + pair, count, a.values);
-  read_floats(rotation.input, rotation.dtype, from + rotation.pairs + pair, count, b.values);
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const auto low = load<Floats>(a.values + i);
-    const auto high = load<Floats>(b.values + i);
-    store(a.values + i, low * load<Floats>(cos.values + i) - high * load<Floats>(sin.values + i));
-    store(b.values + i, high * load<Floats>(cos.values + i) + low * load<Floats>(sin.values + i));
+};
+
+void rotate_neighbours(const Rotation& rotation, int64_t from, int64_t to, int64_t count,
+                       const Angles& angles) {
+  Stretch x;
+  read_floats(rotation.input, rotation.dtype, from, 2 * count, x.values);
+  for (int64_t i = 0; i < count; ++i) {
+    const float even = x.values[2 * i];
+    const float odd = x.values[2 * i + 1];
+    x.values[2 * i] = even * angles.cos.values[i] - odd * angles.sin.values[i];
+    x.values[2 * i + 1] = odd * angles.cos.values[i] + even * angles.sin.values[i];
   }
-  write_floats(a.values, rotation.out, rotation.dtype, to + pair, count);
-  write_floats(b.values, rotation.out, rotation.dtype, to + rotation.pairs + pair, count);
+  write_floats(x.values, rotation.out, rotation.dtype, to, 2 * count);
+}
+
+template <Dtype dtype>
+void rotate_halves(const Rotation& rotation, int64_t from, int64_t to, int64_t count,
+                   const Angles& first, const Angles& second) {
+  const char* x = static_cast<const char*>(rotation.input) + from * size_of(dtype);
+  char* out = static_cast<char*>(rotation.out) + to * size_of(dtype);
+  const int64_t pairs = rotation.pairs;
+  for_vectors(count, [&](int64_t i, auto lanes) {
+    const Floats a = load_at<dtype>(x, i, lanes);
+    const Floats b = load_at<dtype>(x, pairs + i, lanes);
+    store_at<dtype>(
+        out, i, lanes,
+        a * load<Floats>(first.cos.values + i) - b * load<Floats>(first.sin.values + i));
+    store_at<dtype>(
+        out, pairs + i, lanes,
+        b * load<Floats>(second.cos.values + i) + a * load<Floats>(second.sin.values + i));
+  });
 }
 
 }  // namespace
 
 void rotate_token(const Rotation& rotation, int64_t token) {
-  const int64_t outer = token / rotation.inner;
-  const int64_t inner = token % rotation.inner;
-  const int64_t from = outer * rotation.outer_stride + inner * rotation.inner_stride;
+  const int64_t from = token / rotation.inner * rotation.outer_stride +
+                       token % rotation.inner * rotation.inner_stride;
   const int64_t to = token * rotation.heads * rotation.width;
-  const int64_t angles = outer * rotation.angle_outer_stride + inner * rotation.angle_inner_stride;
-  Stretch cos;
-  Stretch sin;
+  Angles first;
+  Angles second;
   for (int64_t pair = 0; pair < rotation.pairs; pair += kPairsAtOnce) {
     const int64_t count = smaller(kPairsAtOnce, rotation.pairs - pair);
-    read_floats(rotation.cos, Dtype::Float32, angles + pair, count, cos.values);
-    read_floats(rotation.sin, Dtype::Float32, angles + pair, count, sin.values);
+    first.read(rotation, token, pair, count, 0);
+    if (!rotation.form.interleaved) second.read(rotation, token, pair, count, 1);
     for (int64_t head = 0; head < rotation.heads; ++head) {
-      rotate_pairs(rotation, from + head * rotation.head_stride, to + head * rotation.width, pair,
-                   count, cos, sin);
+      const int64_t x = from + head * rotation.head_stride;
+      const int64_t out = to + head * rotation.width;
+      if (rotation.form.interleaved) {
+        rotate_neighbours(rotation, x + 2 * pair, out + 2 * pair, count, first);
+      } else {
+        with_dtype(rotation.dtype, [&]<Dtype dtype>() {
+          rotate_halves<dtype>(rotation, x + pair, out + pair, count, first, second);
+        });
+      }
     }
   }
 

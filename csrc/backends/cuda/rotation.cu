@@ -26,6 +26,22 @@ __device__ __forceinline__ void turn(float& a, float& b, float cos, float sin) {
   a = turned;
 }
 
+// The cosines and sines for one channel of sixteen pairs.
+struct Angles {
+  Values cos, sin;
+
+  __device__ __forceinline__ void load(const Rotation& rotation, int64_t outer, int64_t inner,
+                                       int64_t pair, int count, int channel) {
+    load_vector(rotation.cos.values,
+                rotation.cos.start(outer, inner) + channel * rotation.second_entry() + pair, count,
+                cos);
+    load_vector(rotation.sin.values,
+                rotation.sin.start(outer, inner) + rotation.sine_entry(channel) + pair, count, sin);
+#pragma unroll
+    for (float& value : sin) value *= rotation.sine_sign();
+  }
+};
+
 template <class T>
 __global__ void __launch_bounds__(kThreads) rotation_kernel(const Rotation rotation) {
   uint32_t index = blockIdx.x * kThreads + threadIdx.x;
@@ -43,27 +59,33 @@ __global__ void __launch_bounds__(kThreads) rotation_kernel(const Rotation rotat
     return store_values(out + col, packet_count(col, rotation.width), a);
   }
 
+  const bool interleaved = rotation.form.interleaved;
   const int count = packet_count(pair, rotation.pairs);
-  const int64_t first = rotation.interleaved ? 2 * pair : pair;
-  const int64_t second = rotation.interleaved ? first + kPacket : pair + rotation.pairs;
-  const int first_count = rotation.interleaved ? packet_count(first, 2 * rotation.pairs) : count;
+  const int64_t first = interleaved ? 2 * pair : pair;
+  const int64_t second = interleaved ? first + kPacket : pair + rotation.pairs;
+  const int first_count = interleaved ? packet_count(first, 2 * rotation.pairs) : count;
   const int second_count = 2 * count - first_count;
-  const int64_t angles =
-      index * rotation.angle_outer_stride + inner * rotation.angle_inner_stride + pair;
-  Values cos, sin;
+  Angles angles;
+  const auto& [cos, sin] = angles;
   load_values(x + first, first_count, a);
   load_values(x + second, second_count, b);
-  load_values(rotation.cos + angles, count, cos);
-  load_values(rotation.sin + angles, count, sin);
-  if (rotation.interleaved) {
+  angles.load(rotation, index, inner, pair, count, 0);
+  if (interleaved) {
 #pragma unroll
     for (int i = 0; i < kPacket / 2; ++i) {
       turn(a[2 * i], a[2 * i + 1], cos[i], sin[i]);
       turn(b[2 * i], b[2 * i + 1], cos[kPacket / 2 + i], sin[kPacket / 2 + i]);
     }
   } else {
+    Values turned;
 #pragma unroll
-    for (int i = 0; i < kPacket; ++i) turn(a[i], b[i], cos[i], sin[i]);
+    for (int i = 0; i < kPacket; ++i) turned[i] = a[i] * cos[i] - b[i] * sin[i];
+    if (rotation.second_entry() != 0) angles.load(rotation, index, inner, pair, count, 1);
+#pragma unroll
+    for (int i = 0; i < kPacket; ++i) {
+      b[i] = b[i] * cos[i] + a[i] * sin[i];
+      a[i] = turned[i];
+    }
   }
   store_values(out + first, first_count, a);
   store_values(out + second, second_count, b);

@@ -236,14 +236,22 @@ class PortableBackend final : public Backend {
   }
 
   void rotate(const Tensor& out, const Tensor& input, const Tensor& cos, const Tensor& sin,
-              bool interleaved) const override {
+              RotaryForm form) const override {
     const Tensor x = widen(input);
-    const int64_t pairs = cos.size(2);
+    const bool interleaved = form.interleaved;
+    const int64_t pairs = cos.size(2) / (form.per_channel ? 2 : 1);
+    const int64_t second = form.per_channel && !interleaved ? pairs : 0;
     const Tensor a = interleaved ? x.slice(3, 0, 2 * pairs, 2) : x.narrow(3, 0, pairs);
     const Tensor b = interleaved ? x.slice(3, 1, 2 * pairs, 2) : x.narrow(3, pairs, pairs);
-    const Tensor c = cos.unsqueeze(2);
-    const Tensor s = sin.unsqueeze(2);
-    const Tensor turned = at::stack({a * c - b * s, b * c + a * s}, interleaved ? 4 : 3).flatten(3);
+    const auto entries = [&](const Tensor& table, int64_t first) {
+      return table.narrow(2, first, pairs).unsqueeze(2).to(x.scalar_type());
+    };
+    const Tensor sin_a = form.backward ? -entries(sin, second) : entries(sin, 0);
+    const Tensor sin_b = form.backward ? -entries(sin, 0) : entries(sin, second);
+    const Tensor turned =
+        at::stack({a * entries(cos, 0) - b * sin_a, b * entries(cos, second) + a * sin_b},
+                  interleaved ? 4 : 3)
+            .flatten(3);
     out.copy_(at::cat({turned, x.slice(3, 2 * pairs)}, 3));
   }
 
