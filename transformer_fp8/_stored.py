@@ -19,7 +19,11 @@ from transformer_fp8._delayed.meta import TensorMeta
 from transformer_fp8._diagnose.quantize import QuantizedTensor
 from transformer_fp8._diagnose.report import Finding, LayerReport, Report
 from transformer_fp8._export.export import Exported
-from transformer_fp8._integrations.blocks import FusedBlock
+from transformer_fp8._integrations.fusion.attention import FusedAttention
+from transformer_fp8._integrations.fusion.block import FusedBranches
+from transformer_fp8._integrations.fusion.mlp import FusedFeedForward, FusedMLP
+from transformer_fp8._integrations.fusion.norm import FusedNorm
+from transformer_fp8._integrations.fusion.version_1 import FusedBlock
 from transformer_fp8._integrations.pretrained import SavesValues, warn_if_saved_by_parent
 from transformer_fp8._modules.fused import te_init
 from transformer_fp8._modules.multihead import _L2Normalization
@@ -31,7 +35,12 @@ from transformer_fp8.recipe import _Limits
 _KEPT = (
     Exported,
     Finding,
+    FusedAttention,
     FusedBlock,
+    FusedBranches,
+    FusedFeedForward,
+    FusedMLP,
+    FusedNorm,
     LayerReport,
     LayerSummary,
     Packing,

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import types
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -26,8 +27,20 @@ def combined(stock: Any, ours: type) -> type:
     if issubclass(ours, nn.Module):
         return type(stock.__name__, (stock, ours), namespace)
     namespace["__module__"] = stock.__module__  # transformers looks a model up by this and its name
-    namespace["_fp8_stock_forward"] = staticmethod(stock.forward)
+    namespace["_fp8_stock"] = stock
+    if hasattr(ours, "forward"):
+        namespace["forward"] = _with_signature_of(stock.forward, ours.forward)
     return type(stock.__name__, (ours, stock), namespace)
+
+
+def _with_signature_of(stock: Any, ours: Any) -> Any:
+    """Trainer, torch.export and torch.fx read the names of forward's arguments."""
+
+    @functools.wraps(stock)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return ours(self, *args, **kwargs)
+
+    return forward
 
 
 def _blank(stock: type, ours: type) -> object:
@@ -48,17 +61,34 @@ def without(current: type, ours: type, stock: type) -> type:
     return type(current.__name__, bases, namespace)
 
 
+def _wrapped_forwards(module: nn.Module) -> Iterator[types.CellType]:
+    """Where transformers' tensor-parallel wrappers keep the forward that they call."""
+    wrapper = vars(module).get("_old_forward", vars(module).get("forward"))
+    while isinstance(wrapper, types.FunctionType):
+        cells = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True))
+        if "original_forward" not in cells or not wrapper.__module__.startswith("transformers."):
+            return
+        yield cells["original_forward"]
+        wrapper = cells["original_forward"].cell_contents
+
+
 def has_foreign_forward(module: nn.Module) -> bool:
-    """An instance-level forward would hide ours. Accelerate's is one that we can repair."""
+    """An instance-level forward would hide ours. We can repair Accelerate's and transformers'."""
     if "forward" not in vars(module):
         return False
     inner = vars(module).get("_old_forward", module.forward)
+    for cell in _wrapped_forwards(module):
+        inner = cell.cell_contents
     return getattr(inner, "__func__", None) is not type(module).forward
 
 
 def set_class(module: nn.Module, new: type[nn.Module]) -> None:
     old_forward = type(module).forward
     module.__class__ = new
+    new_forward = types.MethodType(new.forward, module)
     for name in ("forward", "_old_forward"):
         if getattr(vars(module).get(name), "__func__", None) is old_forward:
-            vars(module)[name] = types.MethodType(new.forward, module)
+            vars(module)[name] = new_forward
+    for cell in _wrapped_forwards(module):
+        if getattr(cell.cell_contents, "__func__", None) is old_forward:
+            cell.cell_contents = new_forward

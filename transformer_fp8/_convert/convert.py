@@ -37,18 +37,20 @@ def convert(
     skip: Skip = (),
     fp8_group: Any = None,
     fp8_eval: bool = True,
-    fuse: bool = False,
+    fuse: bool = True,
     fp8_all_gather: bool = False,
 ) -> Model:
     """Makes `model`'s linear layers run in FP8, in place, and returns it.
 
-    Parameters, hooks and state-dict keys stay as they are. Heads, MoE routers and LoRA adapters are
-    left alone, and so is whatever `skip` names: globs, or a `(name, module)` predicate.
+    Parameters, hooks and state-dict keys stay as they are. Heads, MoE routers, LoRA adapters and
+    layers that the model keeps in FP32 are left alone, and so is whatever `skip` names: globs, or a
+    `(name, module)` predicate.
 
     The default recipe is `Float8CurrentScaling()`, or `DelayedScaling()` with an `fp8_group`.
     A `{glob: recipe}` mapping gives each layer the recipe of the first glob that covers it.
-    `fp8_eval=False` runs `eval()` mode in high precision. `fuse=True` gives Llama, Mistral
-    and Qwen2/3 blocks the fused norm and MLP paths; `summary` says where it could not.
+    `fp8_eval=False` runs `eval()` mode in high precision. Norms, MLPs and the attention of known
+    blocks take fused paths, and `summary` says where they cannot; `fuse=False` changes only the
+    linear layers.
     `fp8_all_gather=True`, before the first forward pass, makes FSDP2 send the weights as FP8.
     """
     if not isinstance(model, nn.Module):
@@ -81,7 +83,7 @@ def convert(
                 setattr(module, switch, False)
     record.update(model, fuse_asked=fuse, root=record.Root(model))
     for integration in integrations:
-        integration.converted(model, fuse)
+        integration.converted(model, fuse, fp8_eval)
 
     if not skipped and (share := summary(model).fp8_share) < _FEW_WEIGHTS:
         warn(

@@ -16,7 +16,10 @@ class Integration(Protocol):
     def fp8_class(self, module: nn.Module) -> type[Fp8Module]:
         """Our layer for such a module."""
 
-    def converted(self, model: nn.Module, fuse: bool) -> None: ...
+    def kept_wide(self, model: nn.Module) -> set[int]:
+        """The ids of the modules that the model's class wants in FP32."""
+
+    def converted(self, model: nn.Module, fuse: bool, fp8_eval: bool) -> None: ...
 
     def frozen(self, model: nn.Module) -> None: ...
 

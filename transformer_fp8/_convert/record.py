@@ -38,9 +38,10 @@ class Record:
     skipped: bool = False
     # On a module with a fast path that we turned off: the attribute, and its old value.
     switch: tuple[str, Any] | None = None
-    # On a fused block.
+    # On a module with a fused path. One with no `family` only shares the class of those that do.
     family: str | None = None
     unfused: Any = None
+    fp8_eval: bool = True
     # On the model.
     fuse_asked: bool = False
     root: Root | None = None

@@ -42,11 +42,15 @@ def linear_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str | None
     """Each layer's name, the layer, and the reason to leave it alone, if there is one."""
     modules = dict(model.named_modules())
     heads = _output_weights(model)
+    wide = {key for integration in integrations for key in integration.kept_wide(model)}
     for path, module in modules.items():
         if isinstance(module, Fp8Module) or stock_base(module) is not None:
             parent = modules.get(path.rpartition(".")[0]) if path else None
             name = plain_name(path)
-            yield name, module, _obstacle(module, parent) or _role(name, module, parent, heads)
+            reason = _obstacle(module, parent) or _role(name, module, parent, heads)
+            if reason is None and id(module) in wide and not isinstance(module, Fp8Module):
+                reason = "the model keeps it in FP32"
+            yield name, module, reason
 
 
 def _output_weights(model: nn.Module) -> set[int]:

@@ -35,8 +35,6 @@ def summary(model: nn.Module) -> Summary:
     """A table of what runs in FP8, its share of the weights, what does not, and why."""
     found = {id(module): (name, reason) for name, module, reason in selection.linear_layers(model)}
     ran = any(isinstance(module, Fp8Module) and module._precision.log for module in model.modules())
-    # A fused block multiplies by some layers' weights without calling them.
-    fused = any(record.of(module).family for module in model.modules())
     layers = []
     seen: set[int] = set()
     for path, module in model.named_modules():
@@ -47,7 +45,7 @@ def summary(model: nn.Module) -> Summary:
         seen.update(sizes)
         if id(module) in found:
             name, reason = found[id(module)]
-            layers.append(LayerSummary(name, weights, *_status(module, reason, ran and not fused)))
+            layers.append(LayerSummary(name, weights, *_status(module, reason, ran)))
         elif weights:
             note = f"{type(module).__name__} is not a linear layer"
             layers.append(LayerSummary(selection.plain_name(path), weights, False, note))

@@ -5,15 +5,20 @@ Operators take `int[]` and `Tensor[]`, which trace well. No other file counts th
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from enum import IntEnum
 from typing import Any
 
 from torch import Tensor
 
 from transformer_fp8._core.extension import ops
 from transformer_fp8._core.specs import (
+    ACTIVATIONS,
+    Adapter,
     CastSpec,
     CastWeight,
     Grain,
+    Norm,
     Operand,
     Plan,
     Precision,
@@ -49,17 +54,62 @@ def product_arguments(
     records: list[Tensor],
     tallies: list[Tensor],
     cast: CastWeight | None,
+    hint: Tensor | None,
     main_grad: Tensor | None,
     overwrite_main_grad: bool,
 ) -> tuple[Any, ...]:
     """What `linear`, `norm_linear` and `mlp` take for each of their products."""
-    weight_cast = []
+    weight_cast = [] if hint is None else [hint]
     if cast is not None:
         weight_cast = [cast.forward.data, cast.forward.scales]
         if cast.transposed is not None:
             weight_cast += [cast.transposed.data, cast.transposed.scales]
     fields = (*plan.encoded, int(recording), int(overwrite_main_grad))
     return fields, weights, biases, records + tallies, weight_cast, main_grad
+
+
+class _Step(IntEnum):
+    NORM = 0
+    PROJECTIONS = 1
+    ACTIVATION = 2
+
+
+class Steps:
+    """The arguments of the `layer` operator, a step at a time."""
+
+    def __init__(self) -> None:
+        self._fields: list[int] = []
+        self._numbers: list[float] = []
+        self._tensors: list[Tensor] = []
+        self._state: list[Tensor] = []
+
+    def norm(self, norm: Norm, *, passes_input: bool) -> None:
+        """`passes_input` adds a last output, the input, whose gradient the norm's pass adds."""
+        flags = (norm.shift is not None, norm.centered, norm.zero_centered, passes_input)
+        self._fields += [_Step.NORM.value, *[int(flag) for flag in flags]]
+        self._numbers.append(norm.eps)
+        self._tensors += [norm.gain] if norm.shift is None else [norm.gain, norm.shift]
+
+    def projections(self, products: Sequence[tuple[tuple[Any, ...], Sequence[Adapter]]]) -> None:
+        """Products of one input: for each, its `product_arguments` and its adapters."""
+        self._fields += [_Step.PROJECTIONS.value, len(products)]
+        for (plan, weights, biases, state, weight_cast, _), adapters in products:
+            lists = (weights, biases, state, weight_cast, adapters)
+            self._fields += [*plan, *[len(items) for items in lists]]
+            self._tensors += [*weights, *biases, *weight_cast]
+            self._state += state
+            for adapter in adapters:
+                self._tensors += [adapter.down, adapter.up]
+                self._numbers += [adapter.scale, adapter.dropout]
+
+    def activation(self, name: str, *, gated: bool) -> None:
+        self._fields += [_Step.ACTIVATION.value, ACTIVATIONS.index(name), int(gated)]
+
+    def run(self, input: Tensor) -> list[Tensor]:
+        outputs: list[Tensor] = ops.layer.default(
+            input, self._fields, self._numbers, self._tensors, self._state
+        )
+        return outputs
 
 
 def cast(
@@ -88,8 +138,8 @@ def cast_weight(
     return CastWeight(Operand(data, scales, spec), Operand(transposed, transposed_scales, spec))
 
 
-def measure(tensor: Tensor, spec: CastSpec) -> Tensor:
-    """The scale record that a per-tensor cast of this matrix would have."""
+def measure(parts: list[Tensor], spec: CastSpec) -> Tensor:
+    """The scale record that a per-tensor cast of the stacked parts would have."""
     record: Tensor
-    _, _, record, _ = ops.cast([tensor], rule(spec), data=False)
+    _, _, record, _ = ops.cast(parts, rule(spec), data=False)
     return record

@@ -100,6 +100,25 @@ class CastWeight(NamedTuple):
     transposed: Operand | None = None
 
 
+class Norm(NamedTuple):
+    """A norm over the last dimension. Centred, it is LayerNorm, and otherwise RMSNorm."""
+
+    gain: Tensor
+    shift: Tensor | None
+    centered: bool
+    zero_centered: bool  # the gain is stored less one
+    eps: float
+
+
+class Adapter(NamedTuple):
+    """A low-rank branch (LoRA), which adds `scale * dropout(x) @ down.T @ up.T` to a product."""
+
+    down: Tensor
+    up: Tensor
+    scale: float
+    dropout: float
+
+
 class Plan(NamedTuple):
     """A recipe as the operators see it: three casts, and three products (fprop, dgrad, wgrad)."""
 

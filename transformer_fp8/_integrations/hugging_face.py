@@ -6,7 +6,8 @@ import sys
 
 from torch import nn
 
-from transformer_fp8._integrations import blocks, pretrained
+from transformer_fp8._integrations import fp32_modules, pretrained
+from transformer_fp8._integrations.fusion import apply
 from transformer_fp8._modules.base import Fp8Module
 
 
@@ -20,15 +21,21 @@ class HuggingFace:
 
         return Conv1D
 
-    def converted(self, model: nn.Module, fuse: bool) -> None:
-        blocks.set_fused(model, fuse)
+    def kept_wide(self, model: nn.Module) -> set[int]:
+        return fp32_modules.kept_in_fp32(model)
+
+    def converted(self, model: nn.Module, fuse: bool, fp8_eval: bool) -> None:
+        if fuse:
+            apply.fuse(model, fp8_eval)
+        else:
+            apply.unfuse(model)
 
     def frozen(self, model: nn.Module) -> None:
         pretrained.guard(model)
 
     def reverting(self, model: nn.Module) -> None:
-        blocks.set_fused(model, False)
+        apply.unfuse(model)
         pretrained.unguard(model)
 
     def describe(self, model: nn.Module) -> list[str]:
-        return blocks.describe_fusion(model)
+        return apply.describe(model)

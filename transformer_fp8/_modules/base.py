@@ -97,7 +97,7 @@ class Fp8Module(TeModule):
     ) -> tuple[Any, ...]:
         """The operator arguments for this module's product number `index`."""
         own = slice(index * ROLES, (index + 1) * ROLES)
-        parts, cast = self._store.operands(self, call, weights, index, is_first_microbatch)
+        parts, cast, hint = self._store.operands(self, call, weights, index, is_first_microbatch)
         tallies = []
         if self._tallies and torch.is_grad_enabled():
             # An offloaded weight is used on another device than it rests on.
@@ -112,6 +112,7 @@ class Fp8Module(TeModule):
             records=call.records[own],
             tallies=tallies,
             cast=cast,
+            hint=hint,
             main_grad=_main_grad(weights) if self.fuse_wgrad_accumulation else None,
             overwrite_main_grad=bool(is_first_microbatch),
         )

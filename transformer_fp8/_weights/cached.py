@@ -1,4 +1,4 @@
-"""Casts of ordinary weights, kept from one microbatch to the next."""
+"""What is kept of an ordinary weight's cast from one call to the next: all, or the scale."""
 
 from __future__ import annotations
 
@@ -8,11 +8,50 @@ import torch
 from torch import Tensor
 
 from transformer_fp8._core import codec, steps, torch_internals
-from transformer_fp8._core.specs import ROLES, CastWeight, Precision, Recording, Role
+from transformer_fp8._core.specs import (
+    ROLES,
+    CastWeight,
+    Grain,
+    Precision,
+    Recording,
+    Role,
+    ScaleSource,
+)
 from transformer_fp8._precision.layer import Call
 
 
+class ScaleHints:
+    """For weights that are not trained, whose cast then needs no pass to find the scale.
+
+    The cast checks a hint against what it reads, so a stale one costs time and changes no bit.
+    """
+
+    def __init__(self) -> None:
+        self._hints: dict[int, tuple[object, Tensor]] = {}
+
+    def get(self, call: Call, parts: list[Tensor], index: int) -> Tensor | None:
+        spec = call.plan.weight
+        if (
+            spec.grain is not Grain.TENSOR
+            or spec.source is not ScaleSource.MEASURED
+            or call.plan.forward is Precision.HIGH
+            or torch.compiler.is_compiling()
+            or torch_internals.making_fake_tensors()
+        ):
+            return None
+        stamp = (spec, parts[0].device, [torch_internals.version(part) for part in parts])
+        old_stamp, hint = self._hints.get(index, (None, None))
+        if old_stamp != stamp:
+            # Selective checkpointing expects a recomputation to run the same operators again.
+            with torch.inference_mode(False), torch_internals.outside_dispatch_modes():
+                hint = codec.measure([part.detach() for part in parts], spec)
+            self._hints[index] = (stamp, hint)
+        return hint
+
+
 class CastCache:
+    """Both layouts, between microbatches."""
+
     def __init__(self) -> None:
         self._casts: dict[int, tuple[object, CastWeight]] = {}
 

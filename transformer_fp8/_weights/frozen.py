@@ -57,7 +57,6 @@ class FrozenStore(PlainStore):
     """
 
     kind = note = "frozen"
-    fusion_obstacle = "is frozen, at a scale of its own"
     stock_product = False
     rounded = True
 

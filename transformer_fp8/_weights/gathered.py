@@ -69,7 +69,7 @@ class _Batch:
             shard = local_tensor(weight)
             if isinstance(shard, ShardedWeight) and getattr(weight, "device_mesh", None) == mesh:
                 stores.append(store_of(layer))
-                records.append(codec.measure(shard.plain.detach(), CastSpec()))
+                records.append(codec.measure([shard.plain.detach()], CastSpec()))
         amaxes = torch.stack(records)[:, AMAX].contiguous().to(device)
         dist.all_reduce(amaxes, dist.ReduceOp.MAX, group)
         for store, amax in zip(stores, amaxes, strict=True):
@@ -79,7 +79,6 @@ class _Batch:
 
 class GatheredStore(PlainStore):
     kind = "gathered"
-    fusion_obstacle = "is gathered in FP8, at a scale of its own"
     stock_product = False
 
     def __init__(self) -> None:
@@ -93,7 +92,7 @@ class GatheredStore(PlainStore):
         # Rounding keeps order, so the rounded amax is the amax of the rounded weight.
         amax = batch.amax_for(layer, group, values.device).to(values.dtype).view(1, 1)
         spec = layer.recipe._plan.weight
-        record = codec.measure(amax, spec._replace(source=ScaleSource.MEASURED))
+        record = codec.measure([amax], spec._replace(source=ScaleSource.MEASURED))
         cast = codec.cast([values], CastSpec(source=ScaleSource.STORED), record, measure=False)
         return cast.data[: values.shape[0], : values.shape[1]], record
 

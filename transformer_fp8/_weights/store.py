@@ -17,7 +17,7 @@ from transformer_fp8._core.torch_internals import (
 )
 from transformer_fp8._precision.layer import Call
 from transformer_fp8._weights import encoding, loading
-from transformer_fp8._weights.cached import CastCache
+from transformer_fp8._weights.cached import CastCache, ScaleHints
 from transformer_fp8.recipe import Recipe
 
 Layer = Any  # an Fp8Module, whose class is built on this package
@@ -28,6 +28,7 @@ class Operands(NamedTuple):
 
     parts: list[Tensor]
     cast: CastWeight | None
+    hint: Tensor | None = None  # without a cast: the scale record that the parts had before
 
 
 class PlainStore:
@@ -35,20 +36,22 @@ class PlainStore:
 
     kind = "plain"  # names the store in pickles
     note = ""  # for `summary`
-    fusion_obstacle: str | None = None
     stock_product = True  # with FP8 off, the stock layer's product serves
     rounded = False  # its values are in FP8 even with FP8 off, and have no gradient
 
     def __init__(self) -> None:
-        self.cache = CastCache()
+        self.cache, self.hints = CastCache(), ScaleHints()
 
     def operands(
         self, layer: Layer, call: Call, parts: list[Tensor], index: int, first: bool | None
     ) -> Operands:
         """For product number `index`. `first` is `is_first_microbatch`."""
+        is_fixed = not parts[0].requires_grad and type(parts[0]) is nn.Parameter
         if layer._flipped:
             parts = [part.t() for part in parts]
-        return Operands(parts, None if first is None else self.cache.get(call, parts, index, first))
+        if first is not None:
+            return Operands(parts, self.cache.get(call, parts, index, first))
+        return Operands(parts, None, self.hints.get(call, parts, index) if is_fixed else None)
 
     def dense(self, tensor: Tensor) -> Tensor:
         """One of the layer's parameters as an ordinary tensor, or a DTensor of one."""

@@ -1,0 +1,120 @@
+"""What the fused modules share. Each goes in front of a stock class, whose name it keeps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from transformer_fp8._convert import record
+from transformer_fp8._core import torch_internals
+from transformer_fp8._precision.switch import Switch
+
+CHANGED = "its code has changed since convert"
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+# What is fused or not, and if not, why.
+Status = tuple[str, str | None]
+
+
+class Fused:
+    _fp8_stock: Any  # the class behind
+    _fp8_switch: Switch
+    _fp8_fusion: Any = None  # what `_recognise` found. With None, the module is as stock.
+
+    @classmethod
+    def _recognise(cls, module: Any, stock: Any, family: str) -> Any:
+        """How to fuse a module whose own class is `stock`, or None."""
+        raise NotImplementedError
+
+    def _fp8_status(self) -> list[Status]:
+        raise NotImplementedError
+
+    def _fp8_start(self, fusion: Any) -> None:
+        module: Any = self
+        vars(self).update(_fp8_fusion=fusion, _fp8_switch=Switch(record.of(module).fp8_eval))
+
+    def _fp8_stop(self) -> None:
+        _drop_ours(vars(self))
+
+    def _fp8_is_on(self) -> bool:
+        module: Any = self
+        return self._fp8_fusion is not None and self._fp8_switch.is_on(module.training)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__())  # type: ignore[misc]
+        _drop_ours(state)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """It is recognised afresh: the release of transformers that opens it may be another."""
+        super().__setstate__(state)  # type: ignore[misc]
+        module: Any = self
+        family = record.of(module).family
+        self._fp8_start(family and self._recognise(self, self._fp8_stock, family))
+
+
+def _drop_ours(attributes: dict[str, Any]) -> None:
+    attributes.pop("_fp8_fusion", None)
+    attributes.pop("_fp8_switch", None)
+
+
+class StandIn:
+    """Given to a stock forward as `self`, with some children replaced."""
+
+    # Only the outermost of Hugging Face's wrappers checkpoints, and it finds itself by this name.
+    forward = None
+
+    def __init__(self, module: Any, replaced: dict[str, Any]) -> None:
+        object.__setattr__(self, "_stands_for", module)
+        for name, value in replaced.items():
+            object.__setattr__(self, name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stands_for, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._stands_for, name, value)
+
+
+def child(module: Any, path: str) -> Any:
+    """None if there is none."""
+    for name in path.split("."):
+        module = getattr(module, name, None)
+    return module
+
+
+def is_ordinary(input: object) -> bool:
+    """Whether the operators take it as it is."""
+    return (
+        isinstance(input, Tensor)
+        and input.dtype in _DTYPES
+        and input.dim() > 0
+        and not input.is_nested
+        and not torch_internals.is_dtensor(input)
+    )
+
+
+def under_autocast(input: Tensor) -> bool:
+    return not input.is_meta and torch.is_autocast_enabled(input.device.type)
+
+
+def is_watched(module: Any, harmless: int = 0) -> bool:
+    """Whether anybody would notice that it was not called, but for some of its forward hooks."""
+    return isinstance(module, nn.Module) and (
+        len(torch_internals.forward_hooks(module)) > harmless
+        or torch_internals.has_other_hooks(module)
+        or "forward" in module.__dict__
+    )
+
+
+def watcher(bypassed: Iterable[tuple[str, Any]]) -> str | None:
+    """Why these named modules must be called."""
+    if torch_internals.has_global_hooks():
+        return "a global module hook is installed"
+    for name, module in bypassed:
+        if is_watched(module):
+            return f"{name} has hooks"
+    return None

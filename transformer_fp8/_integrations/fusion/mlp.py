@@ -1,0 +1,199 @@
+"""An MLP as one operator, whose activation is computed inside a cast."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from transformer_fp8._integrations.fusion import families, placeholders, probes, projections
+from transformer_fp8._integrations.fusion.base import (
+    CHANGED,
+    Fused,
+    Status,
+    child,
+    is_ordinary,
+    watcher,
+)
+from transformer_fp8._integrations.fusion.families import MlpLayout
+from transformer_fp8._integrations.fusion.projections import Projection
+
+# What the kernels' activations mean, for the probe.
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": functools.partial(F.gelu, approximate="tanh"),
+    "gelu_exact": F.gelu,
+    "qgelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu": F.relu,
+    "srelu": lambda x: F.relu(x).square(),
+    "sigmoid": torch.sigmoid,
+}
+_PROBE_WIDTH = 16
+
+
+class _Fusion(NamedTuple):
+    layout: MlpLayout
+    activation: str
+    method: Any
+    # The activation, and the modules between this one and its layers: path, object, forward.
+    bypassed: tuple[tuple[str, Any, Any], ...]
+
+
+def _paths(layout: MlpLayout) -> list[str]:
+    paths = (*layout.inputs, layout.activation, layout.output, layout.dropout, layout.residual_norm)
+    return [path for path in paths if path is not None]
+
+
+def _holders(layout: MlpLayout) -> list[str]:
+    return sorted({path.rpartition(".")[0] for path in _paths(layout)} - {""})
+
+
+def _reads_only_children(module: Any, method: Any, names: set[str]) -> bool:
+    """Anything else that it read, such as a flag or a limit, could change after the probe."""
+    code = getattr(inspect.unwrap(method), "__code__", None)
+    others = {name for name in getattr(code, "co_names", ()) if name not in names}
+    held = {*vars(module), *module._modules, *module._parameters, *module._buffers}
+    return code is not None and others.isdisjoint(held)
+
+
+def _as_specified(layout: MlpLayout, activation: str, parts: dict[str, Any], x: Tensor) -> Any:
+    hidden = [parts[path](x) for path in layout.inputs]
+    if layout.gated and len(hidden) == 1:
+        hidden = hidden[0].chunk(2, -1)
+    activated = _ACTIVATIONS[activation](hidden[0])
+    output = parts[layout.output](activated * hidden[1] if layout.gated else activated)
+    return _finished(layout, parts.__getitem__, output, x)
+
+
+def _finished(layout: MlpLayout, find: Callable[[str], Any], output: Tensor, input: Tensor) -> Any:
+    if layout.dropout is not None:
+        output = find(layout.dropout)(output)
+    if layout.residual_norm is not None:
+        output = find(layout.residual_norm)(output + input)
+    return output
+
+
+def _probed_activation(module: Any, stock: Any, method: Any, layout: MlpLayout) -> str | None:
+    """Runs the module's code around small layers of ours, and its own activation."""
+
+    def linear(outputs: int) -> Callable[[Tensor], Tensor]:
+        weight = probes.random(outputs, _PROBE_WIDTH) / _PROBE_WIDTH**0.5
+        return lambda x: F.linear(x, weight)
+
+    with probes.isolated():
+        is_packed = layout.gated and len(layout.inputs) == 1
+        parts = {path: linear(_PROBE_WIDTH) for path in _paths(layout)}
+        parts[layout.inputs[0]] = linear(2 * _PROBE_WIDTH if is_packed else _PROBE_WIDTH)
+        parts[layout.activation] = probes.unhooked(child(module, layout.activation))
+        own = functools.partial(method, probes.copy_with(module, stock, parts))
+        inputs = [magnitude * probes.random(2, 3, _PROBE_WIDTH) for magnitude in probes.MAGNITUDES]
+        found = [probes.behaviour(own, [input]) for input in inputs]
+        for name in _ACTIVATIONS:
+            specified = functools.partial(_as_specified, layout, name, parts)
+            if all(map(probes.agree, found, (probes.behaviour(specified, [x]) for x in inputs))):
+                return name
+    return None
+
+
+class _FusedMlpMethod(Fused):
+    _fp8_method: ClassVar[str]
+    _fp8_layouts: ClassVar[tuple[MlpLayout, ...]]
+
+    @classmethod
+    def _layout_of(cls, module: Any) -> MlpLayout | None:
+        if not hasattr(type(module), cls._fp8_method):
+            return None
+        for layout in cls._fp8_layouts:
+            if all(callable(child(module, path)) for path in _paths(layout)):
+                return layout
+        return None
+
+    @classmethod
+    def _recognise(cls, module: Any, stock: Any, family: str) -> _Fusion | None:
+        if (layout := cls._layout_of(module)) is None:
+            return None
+        method = getattr(stock, cls._fp8_method)
+        names = {name for path in _paths(layout) for name in path.split(".")}
+        holders = [child(module, path) for path in _holders(layout)]
+        code = [(module, method), *((holder, type(holder).forward) for holder in holders)]
+        activation = child(module, layout.activation)
+        if not all(_reads_only_children(owner, function, names) for owner, function in code):
+            return None
+        if isinstance(activation, nn.Module) and list(activation.parameters()):
+            return None
+        if (name := _probed_activation(module, stock, method, layout)) is None:
+            return None
+        bypassed = [(path, child(module, path)) for path in (*_holders(layout), layout.activation)]
+        stamps = tuple(
+            (path, part, getattr(type(part), "forward", None)) for path, part in bypassed
+        )
+        return _Fusion(layout, name, method, stamps)
+
+    def _fp8_projections(self) -> tuple[list[Projection], list[Projection]] | str:
+        """Those before the activation and the one after it, or why they cannot be fused."""
+        fusion: _Fusion = self._fp8_fusion
+        if getattr(self._fp8_stock, self._fp8_method) is not fusion.method:
+            return CHANGED
+        for path, part, forward in fusion.bypassed:
+            if child(self, path) is not part or getattr(type(part), "forward", None) is not forward:
+                return f"{path} has changed since convert"
+        first = projections.find(self, fusion.layout.inputs)
+        if isinstance(first, str):
+            return first
+        last = projections.find(self, [fusion.layout.output])
+        return last if isinstance(last, str) else (first, last)
+
+    def _fp8_watcher(self, layers: list[Projection]) -> str | None:
+        others = [(path, part) for path, part, _ in self._fp8_fusion.bypassed]
+        return watcher(others + projections.bypassed(layers))
+
+    def _fp8_status(self) -> list[Status]:
+        found = self._fp8_projections()
+        return [
+            ("MLP", found if isinstance(found, str) else self._fp8_watcher(found[0] + found[1]))
+        ]
+
+    def _fp8_run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The input may be a placeholder for a norm's output."""
+        if self._fp8_is_on() and len(args) == 1 and not kwargs:
+            output = self._fp8_fused(args[0])
+            if output is not None:
+                return output
+        stock = getattr(self._fp8_stock, self._fp8_method)
+        return stock(self, *[placeholders.real(value) for value in args], **kwargs)
+
+    def _fp8_fused(self, value: Any) -> Any:
+        found, input = self._fp8_projections(), placeholders.input_of(value)
+        if isinstance(found, str) or not is_ordinary(input):
+            return None
+        first, last = found
+        is_unwatched = self._fp8_switch.held("MLP", self._fp8_watcher(first + last) is None)
+        if not (is_unwatched and projections.are_local(first + last)):
+            return None
+        layout = self._fp8_fusion.layout
+        steps = placeholders.first_steps(value)
+        projections.add_step(steps, first, input)
+        steps.activation(self._fp8_fusion.activation, gated=layout.gated)
+        projections.add_step(steps, last, input)
+        (output,) = placeholders.run(steps, value)
+        return _finished(layout, lambda path: child(self, path), output, input)
+
+
+class FusedMLP(_FusedMlpMethod):
+    _fp8_method, _fp8_layouts = "forward", families.MLPS
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._fp8_run(args, kwargs)
+
+
+class FusedFeedForward(_FusedMlpMethod):
+    _fp8_method, _fp8_layouts = "feed_forward_chunk", (families.FEED_FORWARD,)
+
+    # transformers counts this method's parameters.
+    def feed_forward_chunk(self, attention_output: Tensor) -> Any:
+        return self._fp8_run((attention_output,), {})
