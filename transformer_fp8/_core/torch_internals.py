@@ -180,10 +180,17 @@ def state_dict_pre_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
     return module._state_dict_pre_hooks
 
 
-def has_other_hooks(module: nn.Module) -> bool:
-    """Whether anything but a forward hook comes between `module(...)` and its `forward`."""
+def is_watched(module: Any, harmless: int = 0) -> bool:
+    """Whether a call runs more than its class's forward, and `harmless` forward hooks."""
+    if not isinstance(module, nn.Module):
+        return False
     tables = (module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
-    return any(tables) or module._compiled_call_impl is not None
+    return (
+        len(module._forward_hooks) > harmless
+        or any(tables)
+        or module._compiled_call_impl is not None
+        or "forward" in module.__dict__
+    )
 
 
 def has_global_hooks() -> bool:

@@ -15,6 +15,7 @@ from transformer_fp8._modules import inputs
 from transformer_fp8._modules.base import Fp8Module
 from transformer_fp8._modules.linear import InitMethod, Projection, Split, joined, listed
 from transformer_fp8._modules.norm import LeadingNorm
+from transformer_fp8._modules.shortcuts import Skip, passes_input
 from transformer_fp8._precision.layer import FP8_OFF
 from transformer_fp8._weights.store import store_of
 from transformer_fp8.recipe import Recipe
@@ -98,6 +99,8 @@ class LayerNormLinear(Projection, LeadingNorm):
         is_first_microbatch: bool | None = None,
         *,
         _keep: Tensor | None = None,
+        _skip: Skip | None = None,
+        _split: tuple[int, ...] = (),
         **unsupported: Any,
     ) -> Any:
         options.reject_unsupported("LayerNormLinear.forward", unsupported)
@@ -108,9 +111,13 @@ class LayerNormLinear(Projection, LeadingNorm):
         product = self._product(
             call, weights, [] if self.return_bias else biases, is_first_microbatch
         )
-        return _result(
-            ops.norm_linear.default(inp, *self._norm(), *product, _keep), self.return_bias, biases
-        )
+        passes = passes_input(_skip, inp)
+        outputs = ops.norm_linear.default(inp, *self._norm(), *product, _keep, passes, _split)
+        if _skip is not None and passes:
+            _skip.tensor = outputs.pop()
+        if _split:
+            outputs = [outputs[: len(_split)], *outputs[len(_split) :]]
+        return _result(outputs, self.return_bias, biases)
 
     def extra_repr(self) -> str:
         return (
@@ -192,21 +199,29 @@ class LayerNormMLP(Fp8Module, LeadingNorm):
         return ACTIVATIONS.index(_GATED.get(name, name)), name in _GATED
 
     def forward(
-        self, inp: Tensor, is_first_microbatch: bool | None = None, *, _keep: Tensor | None = None
+        self,
+        inp: Tensor,
+        is_first_microbatch: bool | None = None,
+        *,
+        _keep: Tensor | None = None,
+        _skip: Skip | None = None,
+        _adds_bias: bool = False,
     ) -> Any:
         if inputs.is_unusual(inp):
             return inputs.call(self, inp, is_first_microbatch)
         call = self._precision.call(inp, self.training) or FP8_OFF
+        adds_bias = not self.return_bias or (_adds_bias and call is not FP8_OFF)
+        passes = passes_input(_skip, inp)
 
         # Reads the parameters each time, since FSDP may swap them before a recomputation.
         def run(input: Tensor) -> Any:
-            last_bias = [] if self.return_bias else listed(self.fc2_bias)
+            last_bias = listed(self.fc2_bias) if adds_bias else []
             first = self._product(
                 call, [self.fc1_weight], listed(self.fc1_bias), is_first_microbatch
             )
             second = self._product(call, [self.fc2_weight], last_bias, is_first_microbatch, index=1)
             return ops.mlp.default(
-                input, *self._norm(), *self._activation(), *first, *second, _keep
+                input, *self._norm(), *self._activation(), *first, *second, _keep, passes
             )
 
         outputs = (
@@ -214,7 +229,9 @@ class LayerNormMLP(Fp8Module, LeadingNorm):
             if self.checkpoint
             else run(inp)
         )
-        return _result(outputs, self.return_bias, listed(self.fc2_bias))
+        if _skip is not None and passes:
+            _skip.tensor = outputs.pop()
+        return _result(outputs, self.return_bias, [] if adds_bias else listed(self.fc2_bias))
 
     def extra_repr(self) -> str:
         sizes = f"{self.hidden_size}, {self.ffn_hidden_size}"

@@ -128,6 +128,7 @@ class Linear(Projection, nn.Linear):
         is_first_microbatch: bool | None = None,
         *,
         _keep: Tensor | None = None,
+        _adds_bias: bool = False,
         **unsupported: Any,
     ) -> Any:
         """`is_first_microbatch=True` keeps the cast weight for the calls that pass False."""
@@ -136,8 +137,10 @@ class Linear(Projection, nn.Linear):
         if inputs.is_unusual(input) and not self._is_stock_for(input):
             return inputs.call(self, input, is_first_microbatch)
         weights, biases = self._parts()
-        added = [] if self.return_bias else biases
         call = self._precision.call(input, self.training)
+        # In FP8, the gradient of a bias that the product adds comes free with the gradient's cast.
+        adds_bias = not self.return_bias or (_adds_bias and call is not None)
+        added, returned = (biases, []) if adds_bias else ([], biases)
         if (
             call is None
             and len(weights) == 1
@@ -151,7 +154,7 @@ class Linear(Projection, nn.Linear):
         else:
             product = self._product(call or FP8_OFF, weights, added, is_first_microbatch)
             output = ops.linear.default(input, *product, _keep)
-        return (output, joined(biases)) if self.return_bias else output
+        return (output, joined(returned)) if self.return_bias else output
 
     def _is_stock_for(self, input: Any) -> bool:
         """With FP8 off, `F.linear` takes any nested tensor, and fx may trace this layer alone."""

@@ -25,6 +25,7 @@ from transformer_fp8._modules.base import TeModule
 from transformer_fp8._modules.fused import LayerNormLinear, te_init
 from transformer_fp8._modules.linear import InitMethod, Linear
 from transformer_fp8._modules.norm import NORMS
+from transformer_fp8._modules.shortcuts import Skip, is_private
 from transformer_fp8.recipe import Recipe
 
 
@@ -210,6 +211,8 @@ class MultiheadAttention(TeModule):
         inference_params: InferenceParams | None = None,
         rotary_pos_emb: Tensor | tuple[Tensor, Tensor] | None = None,
         _tokens: Tokens | None = None,
+        _skip: Skip | None = None,
+        _adds_bias: bool = False,
         **core_options: Any,
     ) -> Any:
         """Other keywords are those of `DotProductAttention.forward`."""
@@ -232,7 +235,7 @@ class MultiheadAttention(TeModule):
             hidden_states = without_padding(hidden_states, tokens.queries.keep)
         keep = tokens.queries.keep
 
-        first = getattr(self, self._first)(hidden_states, is_first_microbatch, _keep=keep)
+        first = self._project(hidden_states, is_first_microbatch, keep, _skip)
         first, *normed = first if self.return_layernorm_output else (first,)
         if cross:
             # Under a default device, torch 2.11 cannot compile the method Tensor.unflatten.
@@ -240,6 +243,8 @@ class MultiheadAttention(TeModule):
             key, value = self._split(
                 self.key_value(encoder_output, is_first_microbatch, _keep=tokens.keys.keep), (1, 1)
             )
+        elif isinstance(first, list):
+            query, key, value = (torch.unflatten(part, -1, (-1, self.head_dim)) for part in first)
         else:
             group = self.core_attention.num_attention_heads // self.core_attention.num_gqa_groups
             query, key, value = self._split(first, (group, 1, 1))
@@ -257,9 +262,23 @@ class MultiheadAttention(TeModule):
             _tokens=tokens,
             **core_options,
         )
-        output = self.proj(context, is_first_microbatch, _keep=keep)
+        shortcut = {"_adds_bias": True} if _adds_bias and is_private(self.proj, Linear) else {}
+        output = self.proj(context, is_first_microbatch, _keep=keep, **shortcut)
         outputs = (*(output if self.return_bias else (output,)), *normed)
         return outputs if len(outputs) > 1 else outputs[0]
+
+    def _project(
+        self, hidden: Tensor, is_first: bool | None, keep: Tensor | None, skip: Skip | None
+    ) -> Any:
+        """The first projection. If it gives q, k and v apart, their gradients are read in place."""
+        layer, core = getattr(self, self._first), self.core_attention
+        if not is_private(layer, LayerNormLinear):
+            return layer(hidden, is_first, _keep=keep)
+        widths: tuple[int, ...] = ()
+        if core.attention_type == "self" and not self.qkv_weight_interleaved:
+            key_width = core.num_gqa_groups * self.head_dim
+            widths = (core.num_attention_heads * self.head_dim, key_width, key_width)
+        return layer(hidden, is_first, _keep=keep, _skip=skip, _split=widths)
 
     def _split(self, projected: Tensor, heads_per_group: tuple[int, ...]) -> list[Tensor]:
         groups = self.core_attention.num_gqa_groups

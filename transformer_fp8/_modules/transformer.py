@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from transformer_fp8._attention.cache import InferenceParams
 from transformer_fp8._attention.tokens import Mask, Side, take_lengths, without_padding
@@ -18,10 +18,15 @@ from transformer_fp8._modules.fused import LayerNormMLP
 from transformer_fp8._modules.linear import InitMethod
 from transformer_fp8._modules.multihead import MultiheadAttention
 from transformer_fp8._modules.norm import NORMS
+from transformer_fp8._modules.shortcuts import Skip, is_private
 from transformer_fp8.recipe import Recipe
 
 # Transformer Engine has these on by default, but reads them only under ub_tp_comm_overlap.
 _OVERLAP_DETAILS = ("ub_overlap_ag", "ub_overlap_rs", "ub_bulk_dgrad", "ub_bulk_wgrad")
+
+
+def _shortcuts(child: nn.Module, kind: type[nn.Module], skip: Skip) -> dict[str, Any]:
+    return {"_skip": skip, "_adds_bias": True} if is_private(child, kind) else {}
 
 
 class TransformerLayer(TeModule):
@@ -200,10 +205,10 @@ class TransformerLayer(TeModule):
             own_lengths,
         )
         side, keep = tokens.queries, tokens.queries.keep
-        hidden = without_padding(hidden_states, keep)
+        skip = Skip(without_padding(hidden_states, keep))
 
         attended = self.self_attention(
-            hidden,
+            skip.tensor,
             attn_mask_type=self_attn_mask_type,
             window_size=window_size,
             bottom_right_diagonal=bottom_right_diagonal,
@@ -211,33 +216,43 @@ class TransformerLayer(TeModule):
             inference_params=inference_params,
             rotary_pos_emb=rotary_pos_emb,
             _tokens=tokens,
+            **_shortcuts(self.self_attention, MultiheadAttention, skip),
             **core_options,
         )
         if self.parallel_attention_mlp:
-            both = attended + self.layernorm_mlp(hidden, is_first_microbatch, _keep=keep)
-            return self._add((both, None), hidden, side)
-        hidden = self._add(attended, hidden, side)
+            both = attended + self._feed_forward(skip, is_first_microbatch, keep)
+            return self._add((both, None), skip.tensor, side)
+        skip = Skip(self._add(attended, skip.tensor, side))
 
         if encoder_output is not None:
             cross = self.inter_attention._find_tokens(
-                hidden, encoder_output, enc_dec_attn_mask, enc_dec_attn_mask_type, None, lengths
+                skip.tensor,
+                encoder_output,
+                enc_dec_attn_mask,
+                enc_dec_attn_mask_type,
+                None,
+                lengths,
             )
             attended = self.inter_attention(
-                hidden,
+                skip.tensor,
                 encoder_output=encoder_output,
                 attn_mask_type=enc_dec_attn_mask_type,
                 window_size=enc_dec_window_size,
                 bottom_right_diagonal=enc_dec_bottom_right_diagonal,
                 is_first_microbatch=is_first_microbatch,
                 _tokens=cross if keep is None else cross._replace(queries=side),
+                **_shortcuts(self.inter_attention, MultiheadAttention, skip),
                 **core_options,
             )
-            hidden = self._add(attended, hidden, side)
+            skip = Skip(self._add(attended, skip.tensor, side))
 
-        hidden = self._add(
-            self.layernorm_mlp(hidden, is_first_microbatch, _keep=keep), hidden, side
-        )
+        fed = self._feed_forward(skip, is_first_microbatch, keep)
+        hidden = self._add(fed, skip.tensor, side)
         return self.layernorm(hidden, _keep=keep) if self.output_layernorm else hidden
+
+    def _feed_forward(self, skip: Skip, is_first: bool | None, keep: Tensor | None) -> Any:
+        mlp = self.layernorm_mlp
+        return mlp(skip.tensor, is_first, _keep=keep, **_shortcuts(mlp, LayerNormMLP, skip))
 
     def _add(self, outputs: tuple[Any, ...], skip: Tensor, side: Side) -> Tensor:
         """`outputs` is a branch, its bias and perhaps the norm's output, which replaces `skip`."""

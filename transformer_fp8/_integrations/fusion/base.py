@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from transformer_fp8._convert import record
 from transformer_fp8._core import torch_internals
@@ -101,20 +101,11 @@ def under_autocast(input: Tensor) -> bool:
     return not input.is_meta and torch.is_autocast_enabled(input.device.type)
 
 
-def is_watched(module: Any, harmless: int = 0) -> bool:
-    """Whether anybody would notice that it was not called, but for some of its forward hooks."""
-    return isinstance(module, nn.Module) and (
-        len(torch_internals.forward_hooks(module)) > harmless
-        or torch_internals.has_other_hooks(module)
-        or "forward" in module.__dict__
-    )
-
-
 def watcher(bypassed: Iterable[tuple[str, Any]]) -> str | None:
     """Why these named modules must be called."""
     if torch_internals.has_global_hooks():
         return "a global module hook is installed"
     for name, module in bypassed:
-        if is_watched(module):
+        if torch_internals.is_watched(module):
             return f"{name} has hooks"
     return None

@@ -17,7 +17,6 @@ from transformer_fp8._integrations.fusion.base import (
     Status,
     child,
     is_ordinary,
-    is_watched,
     watcher,
 )
 from transformer_fp8._integrations.fusion.mlp import FusedMLP
@@ -87,7 +86,7 @@ class FusedBranches(Fused):
     def _fp8_watcher(self, branch: _Branch) -> str | None:
         reader = child(self, branch.reader)
         harmless = len(_capturing_hooks(reader)) if isinstance(reader, FusedAttention) else 0
-        if is_watched(reader, harmless):
+        if torch_internals.is_watched(reader, harmless):
             return f"{branch.reader} has hooks"
         return watcher([(branch.norm, child(self, branch.norm))])
 

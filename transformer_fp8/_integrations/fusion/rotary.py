@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from transformer_fp8._core.extension import ops
+from transformer_fp8._core.torch_internals import is_watched
 from transformer_fp8._integrations.fusion import families, probes
-from transformer_fp8._integrations.fusion.base import is_ordinary, is_watched, under_autocast
+from transformer_fp8._integrations.fusion.base import is_ordinary, under_autocast
 
 _PROBE_WIDTH = 8
 
