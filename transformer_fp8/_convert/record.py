@@ -74,6 +74,10 @@ def fusion_was_asked(model: nn.Module) -> bool:
     return any(of(module).fuse_asked for module in model.modules())
 
 
+def fusion_was_declined(model: nn.Module) -> bool:
+    return any(of(module).root for module in model.modules()) and not fusion_was_asked(model)
+
+
 def _take_version_1_markers(attributes: dict[str, Any]) -> dict[str, Any]:
     names = ("skipped", "switch", "family", "unfused", "fuse_asked")
     fields = {

@@ -15,7 +15,7 @@ from transformer_fp8._convert import record, selection
 from transformer_fp8._core.groups import find_group
 from transformer_fp8._core.torch_internals import is_dtensor
 from transformer_fp8._delayed.state import DEFAULT_RECIPE
-from transformer_fp8._diagnose import emulation, preflight, runs
+from transformer_fp8._diagnose import emulation, fused, preflight, runs
 from transformer_fp8._diagnose.layer import Judgement, judge
 from transformer_fp8._diagnose.report import Finding, Report
 from transformer_fp8._modules.base import Fp8Module
@@ -103,16 +103,21 @@ def _compare(
         judged[name] = judge(name, theirs[name], layers[name], capture, setting, name in explained)
         findings += judged[name].findings
 
+    fused_modules, fused_findings = 0, list[Finding]()
+    if layers and not findings:
+        fused_modules, fused_findings = fused.judge(candidate, batch, setting)
+
     comparable = exact.output is not None and rounded.output is not None
     return Report(
         [judgement.report for judgement in judged.values()],
-        findings,
+        findings + fused_findings,
         _notes(layers, judged, ungraded, context),
-        _remedy(candidate, layers, judged, setting),
+        _remedy(candidate, layers, judged, setting, unfuse=bool(fused_findings)),
         runs.relative(rounded.output, exact.output)  # type: ignore[arg-type]
         if comparable and rounded.output.shape == exact.output.shape  # type: ignore[union-attr]
         else None,
         *(None if run.loss is None else float(run.loss) for run in (exact, rounded)),
+        fused_modules=fused_modules,
     )
 
 
@@ -177,6 +182,7 @@ def _remedy(
     layers: dict[str, Fp8Module],
     judged: dict[str, Judgement],
     setting: regions.Setting,
+    unfuse: bool,
 ) -> dict[str, Any]:
     """Repeats the present settings too, since `convert` replaces them all."""
     cures = {
@@ -184,7 +190,7 @@ def _remedy(
         for name, judgement in judged.items()
         if any(finding.cause in _FP8_CAUSES for finding in judgement.findings)
     }
-    if not cures:
+    if not (cures or unfuse):
         return {}
     skipped = [
         name
@@ -213,6 +219,6 @@ def _remedy(
         remedy["fp8_group"] = find_group(group)
     if not all(precision.fp8_eval for precision in precisions):
         remedy["fp8_eval"] = False
-    if record.fusion_was_asked(candidate):
-        remedy["fuse"] = True
+    if unfuse or record.fusion_was_declined(candidate):
+        remedy["fuse"] = False
     return remedy

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from transformer_fp8._convert import selection
 from transformer_fp8._core import codec, specs
+from transformer_fp8._core.activations import IN_PYTORCH
 from transformer_fp8._core.extension import ops
 from transformer_fp8._core.specs import ROLES, Grain, Role
 from transformer_fp8._modules.base import Fp8Module
@@ -20,16 +19,6 @@ from transformer_fp8._modules.norm import LeadingNorm
 from transformer_fp8._weights.encoding import stacked
 from transformer_fp8._weights.store import store_of
 from transformer_fp8.recipe import Recipe
-
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": lambda x: F.gelu(x, approximate="tanh"),
-    "gelu_exact": F.gelu,
-    "qgelu": lambda x: x * torch.sigmoid(1.702 * x),
-    "silu": F.silu,
-    "relu": F.relu,
-    "srelu": lambda x: F.relu(x).square(),
-    "sigmoid": torch.sigmoid,
-}
 
 
 def holds_product(module: nn.Module) -> bool:
@@ -97,7 +86,7 @@ class Emulation:
             if index and isinstance(layer, LayerNormMLP):
                 kind, gated = layer._activation()
                 hidden, *factor = hidden.chunk(1 + gated, -1)
-                hidden = _ACTIVATIONS[specs.ACTIVATIONS[kind]](hidden) * (factor[0] if gated else 1)
+                hidden = IN_PYTORCH[specs.ACTIVATIONS[kind]](hidden) * (factor[0] if gated else 1)
             leaves.append(_weight(layer, names).requires_grad_())
             hidden = _Product.apply(hidden, leaves[-1], self, index * ROLES)
             biases = [getattr(layer, name.removesuffix("weight") + "bias") for name in names]

@@ -20,8 +20,8 @@ from transformer_fp8._modules.base import Fp8Module
 from transformer_fp8._precision import regions
 from transformer_fp8.recipe import DelayedScaling, Recipe
 
-_RESULTS = ("output", "input gradient", "weight gradient")
-_EXCESS = 1.5  # times the expected error
+RESULTS = ("output", "input gradient", "weight gradient")
+EXCESS = 1.5  # times the expected error
 
 
 @dataclass
@@ -42,6 +42,11 @@ def _step(layer: Any, input: Tensor, grad: Tensor | None) -> list[Any]:
     input_grad, *found = torch.autograd.grad(output, [input, *weights], grad)
     flat = [(part.t() if emulation.is_flipped(layer) else part).flatten() for part in found]
     return [output.detach(), input_grad, torch.cat(flat) if flat else None, grad]
+
+
+def rounding_floor(*outputs: Tensor) -> float:
+    """The error that is allowed beyond FP8's own."""
+    return 1e-3 + 2 * max(torch.finfo(output.dtype).eps for output in outputs)
 
 
 def _errors(results: Any, exact: list[Any], wanted: list[bool]) -> list[Any]:
@@ -84,13 +89,13 @@ def judge(
     if explained or runs.is_broken([capture.input, grad, exact[0]]):
         return result
 
-    floor = 1e-3 + 2 * max(torch.finfo(x[0].dtype).eps for x in (ours, exact))
+    floor = rounding_floor(ours[0], exact[0])
     if ours[0].is_cuda:
         floor += specs.TENSOR_CORE_EPSILON * math.sqrt(max(*capture.input.shape, grad.shape[1]))
 
     def excess(due: list[Any]) -> str | None:
-        for label, error, limit in zip(_RESULTS, measured, due, strict=True):
-            if error is not None and not error <= _EXCESS * limit + floor:
+        for label, error, limit in zip(RESULTS, measured, due, strict=True):
+            if error is not None and not error <= EXCESS * limit + floor:
                 return f"its {label} errs by {error:.1%} where {limit:.1%} is expected"
         return None
 

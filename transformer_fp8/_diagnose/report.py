@@ -79,6 +79,7 @@ class Report:
     output_error: float | None
     reference_loss: float | None
     candidate_loss: float | None
+    fused_modules: int = 0  # those whose fused path was judged beside their unfused one
 
     @property
     def ok(self) -> bool:
@@ -105,6 +106,10 @@ class Report:
         lines = [f"Note: {note}" for note in self.notes]
         if self.reference_loss is not None and self.candidate_loss is not None:
             lines.append(f"Loss: {self.reference_loss:.5g}, and in FP8 {self.candidate_loss:.5g}.")
+        if self.fused_modules and self.ok:
+            lines.append(
+                f"Fused: {self.fused_modules} modules, as accurate as their unfused paths."
+            )
         lines.append(f"Verdict: {self.verdict}")
         if self.remedy:
             keywords = ", ".join(f"{name}={value!r}" for name, value in self.remedy.items())

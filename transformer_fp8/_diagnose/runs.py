@@ -14,8 +14,10 @@ from torch import Tensor, nn
 from transformer_fp8._attention.cache import InferenceParams
 from transformer_fp8._core.models import plain_name
 from transformer_fp8._core.torch_internals import in_backward, outside_dispatch_modes, pytree
+from transformer_fp8._integrations.fusion.base import Fused
 from transformer_fp8._modules.base import Fp8Module
 from transformer_fp8._precision import regions
+from transformer_fp8._precision.switch import Switch
 
 FP8_OFF = regions.Setting(enabled=False, calibrating=False, recipe=None, group=None)
 _SAMPLED_VALUES = 256
@@ -54,6 +56,11 @@ def _random_states(devices: list[torch.device]) -> list[Tensor]:
     return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, devices)]
 
 
+def switches(model: nn.Module) -> list[Switch]:
+    """Those of its fused paths."""
+    return [module._fp8_switch for module in model.modules() if isinstance(module, Fused)]
+
+
 @contextlib.contextmanager
 def unchanged(model: nn.Module) -> Iterator[list[torch.device]]:
     """Restores buffers, scaling state and random state. Yields the model's CUDA devices."""
@@ -77,6 +84,8 @@ def unchanged(model: nn.Module) -> Iterator[list[torch.device]]:
         with torch.random.fork_rng(devices), contextlib.ExitStack() as stack:
             for layer in layers:
                 stack.enter_context(layer._precision.preserved())
+            for switch in switches(model):
+                stack.enter_context(switch.preserved())
             yield devices
     finally:
         for layer in accumulating:

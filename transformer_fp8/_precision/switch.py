@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 
 from transformer_fp8._core import torch_internals
@@ -21,6 +24,16 @@ class Switch:
         compiling = torch.compiler.is_compiling()
         setting = regions.current() if compiling else self._log.setting_for_call()
         return (training or self.fp8_eval) if setting is None else setting.enabled
+
+    @contextlib.contextmanager
+    def preserved(self) -> Iterator[None]:
+        """Calls made inside leave no trace."""
+        before = self._log, self._answers, self.suspended
+        self._log, self._answers = recomputation.CallLog(), {}
+        try:
+            yield
+        finally:
+            self._log, self._answers, self.suspended = before
 
     def held(self, question: str, answer: bool) -> bool:
         """The answer, or in a recomputation the last forward pass's, whose path it must repeat."""

@@ -7,10 +7,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from transformer_fp8._core.activations import IN_PYTORCH
 from transformer_fp8._integrations.fusion import families, placeholders, probes, projections
 from transformer_fp8._integrations.fusion.base import (
     CHANGED,
@@ -23,16 +23,6 @@ from transformer_fp8._integrations.fusion.base import (
 from transformer_fp8._integrations.fusion.families import MlpLayout
 from transformer_fp8._integrations.fusion.projections import Projection
 
-# What the kernels' activations mean, for the probe.
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "gelu": functools.partial(F.gelu, approximate="tanh"),
-    "gelu_exact": F.gelu,
-    "qgelu": lambda x: x * torch.sigmoid(1.702 * x),
-    "relu": F.relu,
-    "srelu": lambda x: F.relu(x).square(),
-    "sigmoid": torch.sigmoid,
-}
 _PROBE_WIDTH = 16
 
 
@@ -65,7 +55,7 @@ def _as_specified(layout: MlpLayout, activation: str, parts: dict[str, Any], x: 
     hidden = [parts[path](x) for path in layout.inputs]
     if layout.gated and len(hidden) == 1:
         hidden = hidden[0].chunk(2, -1)
-    activated = _ACTIVATIONS[activation](hidden[0])
+    activated = IN_PYTORCH[activation](hidden[0])
     output = parts[layout.output](activated * hidden[1] if layout.gated else activated)
     return _finished(layout, parts.__getitem__, output, x)
 
@@ -93,7 +83,7 @@ def _probed_activation(module: Any, stock: Any, method: Any, layout: MlpLayout) 
         own = functools.partial(method, probes.copy_with(module, stock, parts))
         inputs = [magnitude * probes.random(2, 3, _PROBE_WIDTH) for magnitude in probes.MAGNITUDES]
         found = [probes.behaviour(own, [input]) for input in inputs]
-        for name in _ACTIVATIONS:
+        for name in IN_PYTORCH:
             specified = functools.partial(_as_specified, layout, name, parts)
             if all(map(probes.agree, found, (probes.behaviour(specified, [x]) for x in inputs))):
                 return name
