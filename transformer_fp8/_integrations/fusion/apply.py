@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from transformer_fp8._convert import classes, record
+from transformer_fp8._core.models import plain_name
 from transformer_fp8._core.warnings import warn_once
 from transformer_fp8._integrations.fp32_modules import kept_in_fp32
 from transformer_fp8._integrations.fusion import families
@@ -29,6 +30,7 @@ class _Candidate(NamedTuple):
     mixin: Any
     family: str
     part: str  # for `summary`
+    is_expected: bool = True  # so that it is worth saying if it is not fused after all
 
 
 def _fits(block: nn.Module, family: Family) -> bool:
@@ -44,7 +46,7 @@ def _fits(block: nn.Module, family: Family) -> bool:
 def _candidates(model: nn.Module) -> Iterator[_Candidate]:
     """The modules that look as if they could be fused, and that have FP8 layers beside them."""
     wide = kept_in_fp32(model)
-    for module in model.modules():
+    for path, module in model.named_modules():
         if not any(isinstance(member, Fp8Module) for member in module.modules()):
             continue
         for part in module.children():
@@ -54,7 +56,8 @@ def _candidates(model: nn.Module) -> Iterator[_Candidate]:
             continue
         for mixin in (FusedMLP, FusedFeedForward):
             if mixin._layout_of(module) is not None:
-                yield _Candidate(module, mixin, _ANY_FAMILY, "MLP")
+                is_expected = mixin is FusedFeedForward or plain_name(path).endswith("mlp")
+                yield _Candidate(module, mixin, _ANY_FAMILY, "MLP", is_expected)
         family = next((row for row in families.FAMILIES if _fits(module, row)), None)
         if family is None:
             continue
@@ -85,7 +88,7 @@ def _install(module: Any, mixin: Any, family: str | None, fusion: Any, fp8_eval:
 def fuse(model: nn.Module, fp8_eval: bool) -> None:
     fused: set[int] = set()
     mixins: dict[type, Any] = {}
-    for module, mixin, family, part in list(_candidates(model)):
+    for module, mixin, family, part, is_expected in list(_candidates(model)):
         if id(module) in fused or classes.has_foreign_forward(module):
             continue
         stock = _stock_class(module)
@@ -93,7 +96,7 @@ def fuse(model: nn.Module, fp8_eval: bool) -> None:
             _install(module, mixin, family, fusion, fp8_eval)
             fused.add(id(module))
             mixins[stock] = mixin
-        elif mixin is not FusedNorm and _is_listed(stock):
+        elif is_expected and mixin is not FusedNorm and _is_listed(stock):
             warn_once(
                 f"the code of {stock.__name__} is not what this release knows, so the {part} is "
                 "not fused. It still runs in FP8, more slowly."
@@ -124,7 +127,7 @@ def unfuse(model: nn.Module) -> None:
 
 def _statuses(model: nn.Module) -> Iterator[Status]:
     seen: set[int] = set()
-    for module, _, _, part in _candidates(model):
+    for module, _, _, part, is_expected in _candidates(model):
         if id(module) in seen:
             continue
         seen.add(id(module))
@@ -132,7 +135,7 @@ def _statuses(model: nn.Module) -> Iterator[Status]:
             yield part, "its forward was replaced on the instance"
         elif isinstance(module, Fused) and module._fp8_fusion is not None:
             yield from module._fp8_status()
-        else:
+        elif is_expected:
             yield part, f"the code of {type(module).__name__} is not of a kind that we know"
 
 

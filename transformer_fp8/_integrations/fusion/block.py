@@ -107,9 +107,9 @@ class FusedBranches(Fused):
         if not (self._fp8_is_on() and stock is fusion.forward):
             return stock(self, *args, **kwargs)
         replaced = {
-            name: functools.partial(placeholders.call, receiver)
+            name: functools.partial(placeholders.call, child(self, name))
             for name in fusion.flow.receivers
-            if (receiver := getattr(self, name, None)) is not None
+            if child(self, name) is not None
         }
         for branch in self._fp8_branches():
             if self._fp8_switch.held(branch.part, self._fp8_watcher(branch) is None):

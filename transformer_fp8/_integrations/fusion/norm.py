@@ -7,7 +7,6 @@ import itertools
 import types
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from transformer_fp8._core.extension import ops
@@ -68,23 +67,33 @@ class FusedNorm(Fused):
         if eps_name is None or any(len(shape) != 1 for shape in shapes.values()):
             return None
         (width,) = shapes.get("weight", (_PROBE_WIDTH,))
+
+        def own(training: bool, input: Tensor, *values: Tensor) -> Any:
+            replaced = dict(zip(shapes, values, strict=True))
+            settings = {eps_name: _PROBE_EPS, "training": training}
+            return stock.forward(probes.copy_with(module, stock, replaced | settings), input)
+
+        def ours(kind: tuple[bool, ...], input: Tensor, *values: Tensor) -> Any:
+            given = dict(zip(shapes, values, strict=True))
+            gain = given.get("weight", input.new_ones(width))
+            return ops.norm.default(input, gain, given.get("bias"), *kind, _PROBE_EPS)
+
         with probes.isolated():
-            values = {name: probes.random(width) for name in shapes}
-            inputs = [
-                magnitude * (probes.random(*shape, width) + 0.5)
-                for magnitude, shape in zip(probes.MAGNITUDES, _PROBE_SHAPES, strict=True)
+            samples = [
+                [
+                    size * (probes.random(*shape, width) + 0.5),
+                    *[probes.random(width) for _ in shapes],
+                ]
+                for size, shape in zip(probes.MAGNITUDES, _PROBE_SHAPES, strict=True)
             ]
-            copy = probes.copy_with(module, stock, {**values, eps_name: _PROBE_EPS})
-            found = []
-            for index, input in enumerate(inputs):
-                copy.training = index % 2 == 0
-                found.append(probes.behaviour(probes.unhooked(copy), [input]))
-            gain = values.get("weight", torch.ones(width, dtype=torch.float32))
-            for centered, zero_centered in itertools.product((False, True), repeat=2):
-                norm = Norm(gain, values.get("bias"), centered, zero_centered, _PROBE_EPS)
-                expected = (probes.behaviour(functools.partial(_run, norm), [x]) for x in inputs)
+            found = [
+                probes.behaviour(functools.partial(own, training), sample)
+                for training, sample in zip((True, False, True), samples, strict=True)
+            ]
+            for kind in itertools.product((False, True), repeat=2):
+                expected = (probes.behaviour(functools.partial(ours, kind), x) for x in samples)
                 if all(map(probes.agree, found, expected)):
-                    return _Fusion(stock.forward, eps_name, centered, zero_centered)
+                    return _Fusion(stock.forward, eps_name, *kind)
         return None
 
     def _fp8_status(self) -> list[Status]:
