@@ -61,8 +61,10 @@ class FusedAttention(Fused):
             reason = found if isinstance(found, str) else watcher(projections.bypassed(found))
             statuses.append(("adapted output projection", reason))
         if rotary.has_rotary(fusion.forward):
-            is_known = fusion.forward_with_rotary is not None
-            statuses.append(("rotary embedding", None if is_known else "it is of an unknown kind"))
+            reason = None if fusion.forward_with_rotary else "it is of an unknown kind"
+            if rotary.with_our_rotary(fusion.forward) is not fusion.forward_with_rotary:
+                reason = CHANGED
+            statuses.append(("rotary embedding", reason))
         return statuses
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

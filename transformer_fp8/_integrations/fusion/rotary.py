@@ -160,7 +160,7 @@ def with_our_rotary(forward: Any) -> Any:
     return None if name is None else _twin(forward, name, scope[name])
 
 
-@functools.lru_cache(maxsize=64)
+@functools.cache
 def _twin(forward: Any, name: str, probed: Any) -> Any:
     scope, _ = _called_in(forward)
     if (form := _form_of(probes.unhooked(probed))) is None:
