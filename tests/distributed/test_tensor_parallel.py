@@ -1,8 +1,10 @@
 import copy
 
+import families
 import models
 import pytest
 import torch
+import transformers
 from models import CURRENT, DELAYED
 from oracle import relative_error
 from ranks import run_ranks
@@ -104,3 +106,31 @@ def test_a_llama_with_tensor_parallelism_fsdp2_and_fp8_all_gather():
     plain, gathered = (run_ranks(4, _llama, CURRENT, all_gather)[0] for all_gather in (False, True))
     assert_error_fits(CURRENT, plain)
     assert gathered == plain
+
+
+def _loaded_with_a_plan(rank, folder):
+    stock = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    expected = models.loss_of(stock)
+    expected.backward()
+    plan = transformers.DistributedConfig(tp_size=2)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=plan)
+    results = []
+    for recipe in (EXACT, CURRENT):
+        te.convert(model, recipe).zero_grad()
+        calls = families.operators(lambda: models.loss_of(model).backward())
+        pairs = zip(model.parameters(), stock.parameters(), strict=True)
+        errors = [relative_error(full(ours.grad), theirs.grad) for ours, theirs in pairs]
+        with torch.no_grad():
+            errors.append(relative_error(models.loss_of(model), expected))
+        results.append((calls["linear"], errors))
+    reverted = families.operators(lambda: models.loss_of(te.revert(model)))
+    return results, sum(reverted.values())
+
+
+def test_convert_works_after_transformers_own_tensor_parallel_loading(tmp_path):
+    models.tiny("qwen3").save_pretrained(tmp_path)
+    for results, calls_after_revert in run_ranks(2, _loaded_with_a_plan, tmp_path):
+        for recipe, (calls, errors) in zip((EXACT, CURRENT), results, strict=True):
+            assert calls == 14
+            assert_error_fits(recipe, errors)
+        assert calls_after_revert == 0

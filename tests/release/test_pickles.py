@@ -3,12 +3,14 @@
 tools/pin_release.py wrote the files, so they are safe to unpickle.
 """
 
+import copy
 import functools
 import importlib.util
 import io
 import json
 import pickle
 import pickletools
+import re
 import types
 import zipfile
 from pathlib import Path
@@ -17,6 +19,7 @@ import pinned_objects
 import pytest
 import safetensors.torch
 import torch
+from oracle import relative_error
 from pinned_objects import MODULES, OBSERVATIONS, OTHERS
 from ranks import python, run_ranks
 from torch.distributed.device_mesh import init_device_mesh
@@ -27,6 +30,8 @@ FILES = sorted(DATA.glob("release-*/*.pt"))
 # The order of a sum may cost an FP32 rounding for each term, and no sum here has more than 130.
 # One FP8 value that rounds differently errs by 2**-4 of itself, some thousand times as much.
 TOLERANCE = 130 * 2.0**-24
+E4M3_ROUNDING = 2.0**-4
+SHARING_SCALES = {"release-0.1.0/fused-llama", "release-0.1.0/fused-llama-delayed"}
 
 
 def label(file):
@@ -69,6 +74,31 @@ def test_every_pinned_object_has_a_file_and_every_file_a_test():
 @pytest.mark.parametrize("observation", OBSERVATIONS)
 @pytest.mark.parametrize("file", [file for file in FILES if file.stem in MODULES], ids=label)
 def test_a_released_module_behaves_as_it_did(file, observation):
+    if label(file) in SHARING_SCALES:
+        return check_block_that_shared_scales(file, observation)
+    return check_module(file, observation)
+
+
+def check_block_that_shared_scales(file, observation):
+    """Its projections now have a scale each, starting from the one that they shared."""
+    name, (all_exact, tensors) = file.stem, expected(file.parent)
+    exact, rounded = pinned_objects.observe(observation, name, load(file), tensors[f"{name}/input"])
+    released = copy.deepcopy(all_exact[f"{name}/{observation}"])
+    for entries in (released.get("metadata", {}), released.get("scaling", {})):
+        for key in entries:
+            entries[key] = entries[
+                re.sub("up_proj", "gate_proj", re.sub("[kv]_proj", "q_proj", key))
+            ]
+    assert exact == released
+
+    # Until the scales move, or without FP8, nothing is rounded differently.
+    same = observation == "reverted" or (observation == "loaded" and name.endswith("delayed"))
+    for key in rounded.keys() & {"eval", "train", "input_grad"}:
+        error = relative_error(rounded[key], tensors[f"{name}/{observation}/{key}"])
+        assert error <= (TOLERANCE if same else E4M3_ROUNDING), key
+
+
+def check_module(file, observation):
     name, (all_exact, tensors) = file.stem, expected(file.parent)
     exact, rounded = pinned_objects.observe(observation, name, load(file), tensors[f"{name}/input"])
     assert exact == all_exact[f"{name}/{observation}"]
