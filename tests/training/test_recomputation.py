@@ -132,11 +132,13 @@ def test_hugging_face_checkpointing_changes_no_bit(recipe, reentrant, fuse):
             model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         with models.profile() as profile:
             models.train(model, torch.optim.AdamW(model.parameters()), range(3))
-        products = sum(event.name == "transformer_fp8::product" for event in profile.events())
+        names = [event.name for event in profile.events()]
+        products = sum(name.startswith("transformer_fp8::") and "product" in name for name in names)
         results.append(
             (products, [*model.parameters(), *te.ScalingState(model).state_dict().values()])
         )
-    assert results[1][0] == results[0][0] * 4 // 3
+    # Three steps of two blocks. Only reentrant checkpointing repeats a block's last product.
+    assert [products for products, _ in results] == [6 * 21, 6 * (28 if reentrant else 27)]
     assert all(map(torch.equal, results[0][1], results[1][1]))
 
 
