@@ -7,6 +7,10 @@ namespace {
 
 constexpr int64_t kPairsAtOnce = kTileCols / 2;
 
+// A vector of floats, two to a lane, and one value for each such lane.
+using Neighbours = uint64_t __attribute__((vector_size(sizeof(Floats))));
+using HalfWords = uint32_t __attribute__((vector_size(sizeof(Floats) / 2)));
+
 // The cosines and sines for one channel of some pairs.
 struct Angles {
   Stretch cos, sin;
@@ -22,19 +26,30 @@ struct Angles {
       store(sin.values + i, load<Floats>(sin.values + i) * rotation.sine_sign());
     }
   }
+
+  // Gives both neighbours their pair's angle, and the first one's sine its minus sign.
+  void interleave(const Angles& pairs, int64_t count) {
+    const auto twice = [](const float* values) {
+      const auto once = __builtin_convertvector(load<HalfWords>(values), Neighbours);
+      return once << 32 | once;
+    };
+    for (int64_t i = 0; i < count; i += kLanes / 2) {
+      store(cos.values + 2 * i, twice(pairs.cos.values + i));
+      store(sin.values + 2 * i, twice(pairs.sin.values + i) ^ 0x80000000U);
+    }
+  }
 };
 
+template <Dtype dtype>
 void rotate_neighbours(const Rotation& rotation, int64_t from, int64_t to, int64_t count,
                        const Angles& angles) {
-  Stretch x;
-  read_floats(rotation.input, rotation.dtype, from, 2 * count, x.values);
-  for (int64_t i = 0; i < count; ++i) {
-    const float even = x.values[2 * i];
-    const float odd = x.values[2 * i + 1];
-    x.values[2 * i] = even * angles.cos.values[i] - odd * angles.sin.values[i];
-    x.values[2 * i + 1] = odd * angles.cos.values[i] + even * angles.sin.values[i];
-  }
-  write_floats(x.values, rotation.out, rotation.dtype, to, 2 * count);
+  for_vectors(2 * count, [&](int64_t i, auto lanes) {
+    const Floats x = load_at<dtype>(rotation.input, from + i, lanes);
+    const auto swapped = as<Floats>(as<Neighbours>(x) << 32 | as<Neighbours>(x) >> 32);
+    store_at<dtype>(
+        rotation.out, to + i, lanes,
+        x * load<Floats>(angles.cos.values + i) + swapped * load<Floats>(angles.sin.values + i));
+  });
 }
 
 template <Dtype dtype>
@@ -66,17 +81,21 @@ void rotate_token(const Rotation& rotation, int64_t token) {
   for (int64_t pair = 0; pair < rotation.pairs; pair += kPairsAtOnce) {
     const int64_t count = smaller(kPairsAtOnce, rotation.pairs - pair);
     first.read(rotation, token, pair, count, 0);
-    if (!rotation.form.interleaved) second.read(rotation, token, pair, count, 1);
+    if (rotation.form.interleaved) {
+      second.interleave(first, count);
+    } else {
+      second.read(rotation, token, pair, count, 1);
+    }
     for (int64_t head = 0; head < rotation.heads; ++head) {
       const int64_t x = from + head * rotation.head_stride;
       const int64_t out = to + head * rotation.width;
-      if (rotation.form.interleaved) {
-        rotate_neighbours(rotation, x + 2 * pair, out + 2 * pair, count, first);
-      } else {
-        with_dtype(rotation.dtype, [&]<Dtype dtype>() {
+      with_dtype(rotation.dtype, [&]<Dtype dtype>() {
+        if (rotation.form.interleaved) {
+          rotate_neighbours<dtype>(rotation, x + 2 * pair, out + 2 * pair, count, second);
+        } else {
           rotate_halves<dtype>(rotation, x + pair, out + pair, count, first, second);
-        });
-      }
+        }
+      });
     }
   }
 
