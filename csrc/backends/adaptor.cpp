@@ -185,12 +185,13 @@ class Adaptor final : public Backend {
     Tensor strips, lines;
     if (outputs.sums) strips = at::empty({grid.tiles_down(), grid.cols}, floats);
     if (spec.grain == Grain::Row) {
-      lines = at::zeros({(grid.tiles_down() + grid.tiles_across()) * kBlockSide}, floats);
+      lines = at::empty({(grid.tiles_down() + grid.tiles_across()) * kBlockSide}, floats);
+      if (!kernels_->clear(pointer<float>(lines), lines.numel())) lines.zero_();
     }
     cast.strip_sums = pointer<float>(strips);
     cast.line_amax = pointer<float>(lines);
     kernels_->cast_blocks(cast);
-    if (outputs.sums) result.sums = strips.narrow(1, 0, cast.source.cols).sum(0).to(*outputs.sums);
+    if (outputs.sums) result.sums = column_sums(strips, cast.source.cols, *outputs.sums);
     return result;
   }
 
@@ -209,7 +210,7 @@ class Adaptor final : public Backend {
     const int64_t cols = out.size(1);
     const int64_t n =
         kernels_->pads_rows(product.left.spec.grain) ? product.left.data.size(0) : rows;
-    const int64_t m = product.right.data.size(0);
+    const int64_t m = kernels_->pads_columns() ? product.right.data.size(0) : padded(cols);
     const bool in_place = n == rows && m == cols && is_packed(out);
     // What is added afterwards must be added before rounding.
     const Dtype out_dtype = dtype_of(out.scalar_type(), "the product");
@@ -317,6 +318,14 @@ class Adaptor final : public Backend {
   }
 
  private:
+  Tensor column_sums(const Tensor& strips, int64_t cols, at::ScalarType dtype) const {
+    Tensor sums = at::empty({cols}, strips.options().dtype(dtype));
+    const bool done =
+        kernels_->add_strips({pointer<float>(strips), strips.size(0), strips.size(1), cols,
+                              sums.data_ptr(), dtype_of(dtype, "the column sums")});
+    return done ? sums : strips.narrow(1, 0, cols).sum(0).to(dtype);
+  }
+
   std::shared_ptr<const KernelBackend> kernels_;
 };
 

@@ -50,6 +50,15 @@ struct BlockCast {
   }
 };
 
+// The last step to the column sums of a cast.
+struct StripSums {
+  const float* strips;  // [count, stride]
+  int64_t count, stride;
+  int64_t cols;
+  void* out;  // [cols]
+  Dtype dtype;
+};
+
 struct Fp8Operand {
   const uint8_t* data;  // row-major, `k` wide, rows padded
   Format format;
@@ -187,6 +196,9 @@ class KernelBackend {
     cast(value);
   }
   virtual void cast_blocks(const BlockCast& cast) const = 0;
+  // Each returns false to leave the work to ATen, whose calls cost more than a small cast.
+  virtual bool clear(float* /*values*/, int64_t /*count*/) const { return false; }
+  virtual bool add_strips(const StripSums& /*sums*/) const { return false; }
   virtual void transpose(const Transposition& transposition) const = 0;
   // Writes the source, unpadded, in its own dtype.
   virtual void produce(const Source& source, void* out) const = 0;
@@ -197,6 +209,8 @@ class KernelBackend {
   virtual bool adds_bias(Dtype dtype) const = 0;
   // Whether `n` must count the left operand's padding too.
   virtual bool pads_rows(Grain grain) const = 0;
+  // Whether `m` must count all of the right operand's padding, which for MX goes beyond 16.
+  virtual bool pads_columns() const { return true; }
   virtual Declined product(const Product& product) const = 0;
 
   virtual void update_scales(const ScaleUpdate& update) const = 0;

@@ -137,3 +137,16 @@ def test_fp8_all_gather_refuses_them(recipe):
 def test_a_bad_option_is_named(kind, options, message):
     with pytest.raises((ValueError, NotImplementedError), match=message):
         kind(**options)
+
+
+@fine
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("isa", ["cpu-avx2", "cpu-avx512"])
+def test_a_step_on_the_cpu_asks_aten_only_for_memory(isa, recipe, dtype):
+    """In a small layer, a sum or a copy by ATen costs more than the casts' own work."""
+    layer = te.Linear(16, 48, dtype=dtype, recipe=recipe)
+    input, grad = torch.randn(7, 16, dtype=dtype).requires_grad_(), torch.randn(7, 48, dtype=dtype)
+    with backends.use(isa), torch.autograd.profiler.profile() as profile:
+        torch.autograd.grad(layer(input), (input, *layer.parameters()), grad)
+    called = {event.name for event in profile.function_events if event.name.startswith("aten::")}
+    assert called <= {"aten::empty", "aten::detach"}

@@ -63,8 +63,8 @@ class CpuBackend final : public KernelBackend {
           {&cast.source, pass.format, cast.record->scale, cast.data, cast.transposed, nullptr});
     }
     if (cast.column_sums != nullptr) {
-      for_each(ceil_div(cast.source.cols, kTileCols), cast.source.rows * kTileCols / kTileRows,
-               [&](int64_t tile) { kernels_.finish_sums(cast, tile * kTileCols); });
+      add_strips({cast.scratch, ceil_div(cast.source.rows, kTileRows), padded(cast.source.cols),
+                  cast.source.cols, cast.column_sums, cast.sums_dtype});
     }
   }
 
@@ -73,12 +73,23 @@ class CpuBackend final : public KernelBackend {
     const int64_t across = grid.tiles_across();
     const int64_t elements = std::min<int64_t>(cast.source.rows, kBlockSide) * kBlockSide;
     for (const bool measuring : {true, false}) {
-      if (measuring && cast.grain != Grain::Row) continue;
+      if (measuring && !lines_span_tiles(cast)) continue;
       for_each(grid.tiles_down() * across, elements, [&](int64_t tile) {
         kernels_.cast_block_tile(cast, measuring, tile / across * kBlockSide,
                                  tile % across * kBlockSide);
       });
     }
+  }
+
+  bool clear(float* values, int64_t count) const override {
+    std::fill_n(values, count, 0.0F);
+    return true;
+  }
+
+  bool add_strips(const StripSums& sums) const override {
+    for_each(ceil_div(sums.cols, kTileCols), sums.count * kTileCols,
+             [&](int64_t tile) { kernels_.finish_sums(sums, tile * kTileCols); });
+    return true;
   }
 
   void transpose(const Transposition& transposition) const override {
@@ -98,6 +109,7 @@ class CpuBackend final : public KernelBackend {
   int64_t product_scratch() const override { return 0; }
   bool adds_bias(Dtype /*dtype*/) const override { return true; }
   bool pads_rows(Grain /*grain*/) const override { return false; }
+  bool pads_columns() const override { return false; }
 
   Declined product(const Product& product) const override {
     if (kernels_.product == nullptr) return {.declined = true, .warning = {}};
@@ -120,23 +132,22 @@ class CpuBackend final : public KernelBackend {
       }
     }
 
-    threads_.for_ranges(
-        down * across, ceil_div(down * across, threads), [&](int64_t begin, int64_t end) {
-          float* scratch = thread_scratch(kernel.scratch_floats(product));
-          for (int64_t task = begin; task < end; ++task) {
-            const auto row_at = [&](int64_t i) {
-              return std::min(product.n, i * row_steps / down * kernel.row_step);
-            };
-            const auto col_at = [&](int64_t i) {
-              return std::min(product.m, i * col_steps / across * kernel.col_step);
-            };
-            const int64_t i = task % down;
-            const int64_t j = task / down;
-            kernel.run(product,
-                       {row_at(i), row_at(i + 1) - row_at(i), col_at(j), col_at(j + 1) - col_at(j)},
-                       scratch);
-          }
-        });
+    for_ranges(down * across, ceil_div(down * across, threads), [&](int64_t begin, int64_t end) {
+      float* scratch = thread_scratch(kernel.scratch_floats(product));
+      for (int64_t task = begin; task < end; ++task) {
+        const auto row_at = [&](int64_t i) {
+          return std::min(product.n, i * row_steps / down * kernel.row_step);
+        };
+        const auto col_at = [&](int64_t i) {
+          return std::min(product.m, i * col_steps / across * kernel.col_step);
+        };
+        const int64_t i = task % down;
+        const int64_t j = task / down;
+        kernel.run(product,
+                   {row_at(i), row_at(i + 1) - row_at(i), col_at(j), col_at(j + 1) - col_at(j)},
+                   scratch);
+      }
+    });
     return {};
   }
 
@@ -174,10 +185,17 @@ class CpuBackend final : public KernelBackend {
   }
 
  private:
+  // Work for one thread does not go through the pool, nor into a std::function, which allocates.
+  template <class Body>
+  void for_ranges(int64_t size, int64_t grain, const Body& body) const {
+    if (size <= grain) return body(0, size);
+    threads_.for_ranges(size, grain, body);
+  }
+
   template <class Body>
   void for_each(int64_t size, int64_t elements_each, const Body& body) const {
     const int64_t grain = ceil_div(kElementsPerThread, std::max<int64_t>(elements_each, 1));
-    threads_.for_ranges(size, grain, [&](int64_t begin, int64_t end) {
+    for_ranges(size, grain, [&](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) body(i);
     });
   }

@@ -135,13 +135,14 @@ float cast_row(const CastPass& pass, int64_t row) {
   return max_lanes(amax);
 }
 
-void finish_sums(const Cast& cast, int64_t col) {
-  const int64_t count = smaller(kTileCols, cast.source.cols - col);
-  Stretch total{};
-  for (int64_t strip = 0; strip < ceil_div(cast.source.rows, kTileRows); ++strip) {
-    add_row(cast.scratch + strip * padded(cast.source.cols) + col, padded(count), total.values);
+void finish_sums(const StripSums& sums, int64_t col) {
+  const int64_t count = smaller(kTileCols, sums.cols - col);
+  Stretch total;
+  memset(total.values, 0, padded(count) * sizeof(float));
+  for (int64_t strip = 0; strip < sums.count; ++strip) {
+    add_row(sums.strips + strip * sums.stride + col, padded(count), total.values);
   }
-  write_floats(total.values, cast.column_sums, cast.sums_dtype, col, count);
+  write_floats(total.values, sums.out, sums.dtype, col, count);
 }
 
 void produce_row(const Source& source, int64_t row, void* out) {

@@ -8,6 +8,12 @@ namespace {
 
 using Quarters = float[kQuarters];
 
+// MX scales come in whole tiles, and those of lines beyond the operand's must be zero.
+void clear_missing_lines(const ScaleGrid& grid, void* scales, int64_t row, int64_t col) {
+  if (grid.grain != Grain::Micro || row + kBlockSide <= grid.rows) return;
+  memset(static_cast<uint8_t*>(scales) + grid.index(row, col), 0, kBlockSide * sizeof(uint32_t));
+}
+
 class Tile {
  public:
   Tile(const BlockCast& cast, int64_t row, int64_t col)
@@ -16,7 +22,11 @@ class Tile {
         row_(row),
         col_(col),
         rows_(smaller<int64_t>(kBlockSide, cast.source.rows - row)),
-        cols_(smaller<int64_t>(kBlockSide, grid_.cols - col)) {}
+        padded_rows_(smaller<int64_t>(kBlockSide, grid_.rows - row)),
+        cols_(smaller<int64_t>(kBlockSide, grid_.cols - col)) {
+    memset(across_, 0, padded_rows_ * sizeof(Quarters));
+    for (float* columns : down_) memset(columns, 0, quarters() * kMicroWidth * sizeof(float));
+  }
 
   // Leaves the amax of each quarter of each line, or for the coarser grains of the whole line.
   void read(bool measure) {
@@ -29,6 +39,7 @@ class Tile {
       sums = cast_.strip_sums + row_ / kBlockSide * grid_.cols + col_;
       memset(sums, 0, cols_ * sizeof(float));
     }
+    const int64_t width = quarters() * kMicroWidth;
     Ints highest{};
     const auto note = [&](Floats value) {
       const Ints bits = magnitude_bits(value);
@@ -39,7 +50,7 @@ class Tile {
       float* values = values_[r];
       prefetch_row(source, row_ + r + 4, col_, count);
       reader.read(row_ + r, values);
-      if (count < kBlockSide) memset(values + count, 0, (kBlockSide - count) * sizeof(float));
+      if (count < width) memset(values + count, 0, (width - count) * sizeof(float));
       if (sums != nullptr) add_row(values, cols_, sums);
       if (!measure) {
         for (int64_t i = 0; i < cols_; i += kLanes) note(load<Floats>(values + i));
@@ -48,11 +59,11 @@ class Tile {
 
       float* columns = down_[micro ? r / kMicroWidth : 0];
       Floats most{};
-      for (int quarter = 0; quarter < kQuarters; ++quarter) {
+      for (int64_t quarter = 0; quarter < quarters(); ++quarter) {
         Floats part{};
 #pragma GCC unroll 8
         for (int64_t i = 0; i < kMicroWidth; i += kLanes) {
-          const int64_t at = int64_t{quarter} * kMicroWidth + i;
+          const int64_t at = quarter * kMicroWidth + i;
           const auto value = load<Floats>(values + at);
           const Floats size = magnitude(inf_to_nan(value));
           note(value);
@@ -75,22 +86,22 @@ class Tile {
 
   // Gives each line the amax of all that shares its scale.
   void widen_amax() {
-    float whole = 0;
-    for (int64_t r = 0; r < rows_; ++r) whole = larger(whole, across_[r][0]);
-    for (int64_t i = 0; i < kBlockSide; ++i) {
-      if (grid_.grain == Grain::Tile) across_[i][0] = down_[0][i] = whole;
-      if (grid_.grain == Grain::Row) {
-        across_[i][0] = *cast_.amax_of_line(false, row_ + i);
-        down_[0][i] = *cast_.amax_of_line(true, col_ + i);
-      }
+    if (grid_.grain == Grain::Tile) {
+      float whole = 0;
+      for (int64_t r = 0; r < rows_; ++r) whole = larger(whole, across_[r][0]);
+      for (int64_t r = 0; r < padded_rows_; ++r) across_[r][0] = whole;
+      for (int64_t c = 0; c < cols_; ++c) down_[0][c] = whole;
+    } else if (lines_span_tiles(cast_)) {
+      for (int64_t r = 0; r < rows_; ++r) across_[r][0] = *cast_.amax_of_line(false, row_ + r);
+      for (int64_t c = 0; c < cols_; ++c) down_[0][c] = *cast_.amax_of_line(true, col_ + c);
     }
   }
 
   template <Format format>
   void write_data() {
-    for (int64_t r = 0; r < kBlockSide; ++r) {
+    clear_missing_lines(grid_, cast_.scales, row_, col_);
+    for (int64_t r = 0; r < padded_rows_; ++r) {
       grid_.settle(cast_.scales, row_ + r, col_, format, across_[r]);
-      if (row_ + r >= grid_.rows) continue;
       uint8_t* out = cast_.data + (row_ + r) * grid_.cols + col_;
       if (r >= rows_) {
         memset(out, 0, cols_);
@@ -105,12 +116,12 @@ class Tile {
   template <Format format>
   void write_transposed_data() {
     const ScaleGrid flipped = cast_.grid(true);
-    for (int64_t c = 0; c < kBlockSide; ++c) {
+    clear_missing_lines(flipped, cast_.transposed_scales, col_, row_);
+    for (int64_t c = 0; c < cols_; ++c) {
       Quarters line = {down_[0][c], down_[1][c], down_[2][c], down_[3][c]};
       flipped.settle(cast_.transposed_scales, col_ + c, row_, format, line);
       for (int quarter = 0; quarter < kQuarters; ++quarter) down_[quarter][c] = line[quarter];
     }
-    const int64_t all_rows = smaller<int64_t>(kBlockSide, grid_.rows - row_);
     alignas(64) uint8_t bytes[kBlockSide * kBlockSide];
     for (int64_t r = 0; r < rows_; ++r) {
       const float* scales = down_[r / kMicroWidth];
@@ -118,21 +129,23 @@ class Tile {
           values_[r], cols_, finite_, [=](int64_t i) { return load<Floats>(scales + i); },
           bytes + r * kBlockSide);
     }
-    memset(bytes + rows_ * kBlockSide, 0, (all_rows - rows_) * kBlockSide);
+    memset(bytes + rows_ * kBlockSide, 0, (padded_rows_ - rows_) * kBlockSide);
     write_transposed<kBlockSide, kBlockSide>(
-        bytes, all_rows, cols_, cast_.transposed + col_ * grid_.rows + row_, grid_.rows);
+        bytes, padded_rows_, cols_, cast_.transposed + col_ * grid_.rows + row_, grid_.rows);
   }
 
  private:
+  int64_t quarters() const { return ceil_div(cols_, kMicroWidth); }
+
   const BlockCast& cast_;
   ScaleGrid grid_;
-  int64_t row_, col_, rows_, cols_;  // `rows_` leaves the padding out, and `cols_` counts it
+  int64_t row_, col_, rows_, padded_rows_, cols_;  // `cols_` counts the padding too
   bool finite_ = false;
   // A spare row, since a producer may spill over its last vector.
   alignas(64) float values_[kBlockSide + 1][kBlockSide];
-  // Amax at first, then scales.
-  alignas(64) Quarters across_[kBlockSide] = {};
-  alignas(64) float down_[kQuarters][kBlockSide] = {};
+  // Amax at first, then scales. Only the lines that exist are set.
+  alignas(64) Quarters across_[kBlockSide];
+  alignas(64) float down_[kQuarters][kBlockSide];
 };
 
 template <Format format>
@@ -145,7 +158,7 @@ void write_tile(const BlockCast& cast, Tile& tile) {
 
 void cast_block_tile(const BlockCast& cast, bool measuring, int64_t row, int64_t col) {
   Tile tile(cast, row, col);
-  tile.read(measuring || cast.grain != Grain::Row);
+  tile.read(measuring || !lines_span_tiles(cast));
   if (measuring) return tile.raise_line_amax();
   tile.widen_amax();
   const auto write = with_format(cast.format, []<Format format>() { return &write_tile<format>; });

@@ -27,6 +27,11 @@ struct CastPass {
   float* strip_sums;  // [row tiles, padded(cols)]
 };
 
+// Whether scales are shared between tiles, so that a pass of its own has to measure them.
+TFP8_INLINE bool lines_span_tiles(const BlockCast& cast) {
+  return cast.grain == Grain::Row && larger(cast.source.rows, cast.source.cols) > kBlockSide;
+}
+
 // The part of a product's output that one task owns.
 struct Block {
   int64_t row, rows, col, cols;
@@ -44,9 +49,9 @@ struct Kernels {
   float (*cast_tile)(const CastPass& pass, int64_t row, int64_t col);  // returns the tile's amax
   // The same in address order, for a pass with neither a transposed copy nor sums.
   float (*cast_row)(const CastPass& pass, int64_t row);
-  // `measuring` is the pass that finds the amax of whole rows and columns, for Grain::Row.
+  // `measuring` is the pass that finds the amax of whole lines, if they span tiles.
   void (*cast_block_tile)(const BlockCast& cast, bool measuring, int64_t row, int64_t col);
-  void (*finish_sums)(const Cast& cast, int64_t col);
+  void (*finish_sums)(const StripSums& sums, int64_t col);
   void (*transpose_tile)(const Transposition& transposition, int64_t row, int64_t col);
   void (*produce_row)(const Source& source, int64_t row, void* out);
   void (*norm_stats_row)(const NormStats& norm, int64_t row);
@@ -61,7 +66,7 @@ namespace TFP8_ISA {
 float cast_tile(const CastPass& pass, int64_t row, int64_t col);
 float cast_row(const CastPass& pass, int64_t row);
 void cast_block_tile(const BlockCast& cast, bool measuring, int64_t row, int64_t col);
-void finish_sums(const Cast& cast, int64_t col);
+void finish_sums(const StripSums& sums, int64_t col);
 void transpose_tile(const Transposition& transposition, int64_t row, int64_t col);
 void produce_row(const Source& source, int64_t row, void* out);
 void norm_stats_row(const NormStats& norm, int64_t row);
