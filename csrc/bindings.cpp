@@ -7,6 +7,7 @@
 
 #include "core/plan.h"
 #include "core/tally.h"
+#include "layers/node_number.h"
 #include "ops/selection.h"
 
 #ifdef TFP8_CUDA
@@ -96,6 +97,7 @@ PYBIND11_MODULE(_C, module) {
   ops::set_warning_handler(warn_in_python);
   module.def("build_facts", build_facts);
   module.def("enums", enums);
+  module.def("ordinary_node_number", layers::ordinary_node_number);
   module.def("cpu_backend_names", ops::cpu_backend_names);
   module.def("backend_name",
              [](const std::string& device) { return ops::backend_name(c10::Device(device)); });

@@ -89,15 +89,15 @@ class LayerPrecision:
         if not compiling:
             self.latest_recipe = recipe
         if isinstance(recipe, DelayedScaling):
-            return self._delayed_call(recipe, setting, input)
+            return self._delayed_call(recipe, setting, input, compiling)
         if setting.calibrating:
             warn_once(f"calibrating=True does nothing for {recipe}, which keeps no history.")
         return Call(recipe, recipe._plan, Recording.OFF, []) if setting.enabled else None
 
     def _delayed_call(
-        self, recipe: DelayedScaling, setting: regions.Setting, input: Tensor
+        self, recipe: DelayedScaling, setting: regions.Setting, input: Tensor, compiling: bool
     ) -> Call:
-        state, compiling = self.state, torch.compiler.is_compiling()
+        state = self.state
         plan = recipe._plan if setting.enabled else recipe._calibration_plan
         recording = Recording.TRAINING if torch.is_grad_enabled() else Recording.OFF
         if setting.calibrating:

@@ -19,6 +19,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from transformer_fp8._core import torch_internals
+from transformer_fp8._core.extension import native
 from transformer_fp8._precision import regions
 from transformer_fp8._precision.regions import Region, Setting
 
@@ -62,6 +63,9 @@ class _Runs:
         self._runs.append(_Run(number, number, setting))
         if len(self._runs) > self._limit:
             self._forgotten = self._runs.popleft().last
+
+    def latest(self) -> _Run:
+        return self._runs[-1]
 
     def first_after(self, node: int) -> _Match | None:
         if node < self._forgotten:
@@ -125,16 +129,26 @@ class CallLog:
         # For each thread, the backward pass in which it repeats calls, and the repeats. A
         # checkpoint nested in a reentrant one repeats those in turn, in a backward pass of its own.
         self._repeats: dict[object, tuple[int, _Calls]] = {}
+        # If the latest call was of the third kind, outside any backward pass: its thread and run.
+        self._open: tuple[object, _Run] | None = None
 
     def __bool__(self) -> bool:
         return self._called
 
     def setting_for_call(self) -> Setting | None:
-        region, backward_pass = regions.innermost(), torch_internals.backward_pass()
-        setting = None
+        region, setting = regions.innermost(), None
         if region is not None:
             region.used = True
             setting = region.setting
+        # Most calls are like the one before, and only make its run longer.
+        number, latest = native.ordinary_node_number(), self._open
+        if number is not None and latest is not None:
+            token, run = latest
+            if token is _thread.token and run.setting == setting:
+                run.last = number
+                return setting
+
+        self._open, backward_pass = None, torch_internals.backward_pass()
         if backward_pass != torch_internals.NO_BACKWARD and self._called:
             return self._repeat(region, backward_pass)
 
@@ -147,6 +161,8 @@ class CallLog:
             for oldest in list(self._threads)[:-_LOGGED_THREADS]:
                 self._threads.pop(oldest, None)
         calls.add(region, torch_internals.in_function_forward(), torch_internals.pack_hook())
+        if number is not None:
+            self._open = (_thread.token, calls.others.latest())
         return setting
 
     def _repeat(self, region: Region | None, backward_pass: int) -> Setting | None:
