@@ -75,7 +75,7 @@ _Card = _integers(
     *("no_kernel_image", "wrong_products", "misread_mode", "refused_mode", "ignores_beta"),
     *("keep_products", "watch_begin", "watch_end"),
 )
-_Counts = _integers("kernels", "products", "heuristics", "watched_bytes")
+_Counts = _integers("kernels", "products", "heuristics", "watched_bytes", "encoded")
 
 
 def _call(library, name, result=ctypes.c_void_p):

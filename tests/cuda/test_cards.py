@@ -109,6 +109,21 @@ def test_a_step_reads_input_and_gradient_once_and_launches_ten_kernels(recipe, r
             assert stock <= {"aten::empty", "aten::detach"}
 
 
+def test_delayed_scaling_that_is_never_updated_costs_what_current_scaling_does():
+    """Transformer Engine's published benchmark is such a loop: it has no optimizer."""
+    input, grad = torch.randn(128, 256).bfloat16(), torch.randn(128, 128).bfloat16()
+    costs = []
+    for recipe in (te.Float8CurrentScaling(), te.DelayedScaling()):
+        layer = te.Linear(256, 128, dtype=torch.bfloat16, recipe=recipe)
+        with host_card(watch_end=2**62) as (_, counts):
+            for _ in range(3):
+                step(layer, input, grad)
+            costs.append((counts.kernels, counts.watched_bytes))
+            # The weight is cast for two products.
+            assert counts.encoded == 3 * (input.numel() + grad.numel() + 2 * layer.weight.numel())
+    assert costs[0] == costs[1]
+
+
 def test_plans_are_cached_and_the_cache_is_bounded():
     data, _, record, _ = ops.cast([torch.randn(2112, 16)], [E4M3, 0, 0, 0])
     out = torch.empty(2112, 16)

@@ -26,6 +26,7 @@ struct Card {
 
 struct Counts {
   int64_t kernels, products, heuristics, watched_bytes;
+  int64_t encoded;  // values that were rounded to FP8
 };
 
 extern Card card;

@@ -26,6 +26,8 @@ inline const uint3& blockIdx = host::block_index;
 inline const dim3& gridDim = host::grid_size;
 
 #define __expf expf
+#define __nv_cvt_float2_to_fp8x2(...) \
+  (host::counts.encoded += 2, __nv_cvt_float2_to_fp8x2(__VA_ARGS__))
 #define cudaLaunchKernelEx(config, kernel, params) host::launch(*(config), [&] { kernel(params); })
 
 inline void __syncthreads() { host::barrier(); }
