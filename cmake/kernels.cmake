@@ -15,8 +15,9 @@ target_compile_options(options INTERFACE -std=c++20
 # A new format must not compile until every switch knows it.
 target_compile_options(options INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Werror=switch>)
 
-set(TFP8_CUDA_KERNELS cast.cu cast_blocks.cu mx_restatement.cu norm.cu norm_backward.cu produce.cu
-                      residual.cu rotation.cu row_scaling.cu transposition.cu update.cu)
+set(TFP8_CUDA_KERNELS cast.cu cast_aligned.cu cast_blocks.cu mx_restatement.cu norm.cu
+                      norm_backward.cu produce.cu residual.cu rotation.cu row_scaling.cu
+                      transposition.cu update.cu)
 set(TFP8_CUDA_HOST_SOURCES backend.cpp product.cpp product_routes.cpp)
 list(TRANSFORM TFP8_CUDA_KERNELS PREPEND "${TFP8_SOURCES}/backends/cuda/")
 list(TRANSFORM TFP8_CUDA_HOST_SOURCES PREPEND "${TFP8_SOURCES}/backends/cuda/")

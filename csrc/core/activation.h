@@ -13,11 +13,22 @@ struct Activated {
   V slope;
 };
 
+// Fused on a GPU, and by name: left to choose, nvcc could round two kernels' copies of a formula
+// differently. So no product below feeds a plain sum.
+template <class A, class B, class C>
+TFP8_INLINE auto multiply_add(A a, B b, C c) {
+#ifdef __CUDA_ARCH__
+  return fmaf(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
 // x * sigmoid(z), where z is a function of x with derivative dz.
 template <class Math, class V>
 TFP8_INLINE Activated<V> self_gated(V x, V z, V dz) {
   const V gate = Math::reciprocal(1.0F + Math::exp(-z));
-  return {x * gate, gate + x * gate * (1.0F - gate) * dz};
+  return {x * gate, multiply_add(x * gate * (1.0F - gate), dz, gate)};
 }
 
 // `Math` supplies exp and reciprocal. Comparisons are arranged so that NaN passes through.
@@ -29,15 +40,16 @@ TFP8_INLINE Activated<V> activate(V x) {
     // (1 + tanh(u)) / 2 is sigmoid(2u).
     constexpr float kLinear = 1.5957691216F;
     constexpr float kCubic = kLinear * 0.044715F;
-    return self_gated<Math>(x, x * (kLinear + kCubic * x * x), kLinear + 3 * kCubic * x * x);
+    return self_gated<Math>(x, x * multiply_add(kCubic * x, x, kLinear),
+                            multiply_add(3 * kCubic * x, x, kLinear));
   } else if constexpr (kind == Activation::ExactGelu) {
     // The normal tail by Abramowitz and Stegun 26.2.17, good to 1e-7.
     const V density = 0.3989422804F * Math::exp(-0.5F * x * x);
-    const V t = Math::reciprocal(1.0F + 0.2316419F * (x < zero ? -x : x));
-    const V high = 1.781477937F + t * (-1.821255978F + t * 1.330274429F);
-    const V tail = density * t * (0.319381530F + t * (-0.356563782F + t * high));
-    const V below = x < zero ? tail : 1.0F - tail;
-    return {x * below, below + x * density};
+    const V t = Math::reciprocal(multiply_add(0.2316419F, x < zero ? -x : x, 1.0F));
+    const V high = multiply_add(t, multiply_add(t, 1.330274429F, -1.821255978F), 1.781477937F);
+    const V series = multiply_add(t, multiply_add(t, high, -0.356563782F), 0.319381530F);
+    const V below = x < zero ? density * t * series : multiply_add(-(density * t), series, 1.0F);
+    return {x * below, multiply_add(x, density, below)};
   } else if constexpr (kind == Activation::QuickGelu) {
     return self_gated<Math>(x, 1.702F * x, 1.702F * one);
   } else if constexpr (kind == Activation::Silu) {

@@ -69,18 +69,24 @@ struct Source {
                                   : part_start[1];
   }
 
-  // An element of x. Constant indices only: a computed one would put a kernel's copy of this
-  // struct in local memory.
-  TFP8_INLINE const void* at(int64_t row, int64_t col) const {
+  // The part that holds a row or, side by side, a column. Constant indices only: a computed one
+  // would put a kernel's copy of this struct in local memory.
+  TFP8_INLINE const void* part_of(int64_t line) const {
     static_assert(kMaxParts == 3);
+    return line >= part_start[2] ? part[2] : line >= part_start[1] ? part[1] : part[0];
+  }
+
+  TFP8_INLINE int64_t part_begin(int64_t line) const {
+    return line >= part_start[2] ? part_start[2] : line >= part_start[1] ? part_start[1] : 0;
+  }
+
+  // An element of x.
+  TFP8_INLINE const void* at(int64_t row, int64_t col) const {
     const int64_t line = side_by_side ? col : row;
-    const void* base = line >= part_start[2] ? part[2] : line >= part_start[1] ? part[1] : part[0];
-    const int64_t first = line >= part_start[2]   ? part_start[2]
-                          : line >= part_start[1] ? part_start[1]
-                                                  : 0;
+    const int64_t first = part_begin(line);
     const int64_t index =
         side_by_side ? row * (part_end(col) - first) + col - first : (row - first) * stride + col;
-    return static_cast<const char*>(base) + index * size_of(dtype);
+    return static_cast<const char*>(part_of(line)) + index * size_of(dtype);
   }
 };
 

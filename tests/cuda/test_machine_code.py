@@ -2,47 +2,51 @@
 
 import functools
 import re
-import shutil
-import site
-import subprocess
-from pathlib import Path
 
 import backends
 import pytest
+import sass_counts
+from sass_counts import Pass
 
 from transformer_fp8._core.extension import native
 
-pytestmark = pytest.mark.parametrize("arch", ["sm_89", "sm_90", "sm_100", "sm_120"])
+WITH_FP8 = ["sm_89", "sm_90", "sm_100", "sm_120"]
+# Instructions for each element on sm_90, in a pass that only measures and in one that writes.
+# Copy speed on an H100 leaves time for about 18 with two bytes read, and 36 with two more written.
+LIMITS = {
+    "plain": (8, 13),
+    "norm": (12, 16),
+    "GELU": (14, 20),
+    "dGELU": (24, 30),
+    "GELU (erf)": (23, 27),
+    "dGELU (erf)": (28, 32),
+    "SwiGLU": (14, 20),
+    "dSwiGLU": (14, 20),
+    "GeGLU": (17, 21),
+    "dGeGLU": (17, 21),
+}
 
 
 @functools.cache
 def cuobjdump(arch, what):
     if arch[3:] not in re.findall(r"\d+", native.build_facts().get("cuda_architectures", "")):
         backends.missing(f"a build with code for {arch}")
-    wheels = [
-        tool
-        for root in site.getsitepackages()
-        for tool in Path(root).glob("nvidia/*/bin/cuobjdump")
-    ]
-    tool = wheels[0] if wheels else shutil.which("cuobjdump") or backends.missing("cuobjdump")
-    environment = {"NVDISASM_PATH": str(Path(tool).parent)}
-    command = [tool, what, "-arch", arch, native.__file__]
-    text = subprocess.run(
-        command, capture_output=True, text=True, check=True, env=environment
-    ).stdout
-    parts = re.split(r"Function :? ?(\w+)", text)
-    kernels = dict(zip(parts[1::2], parts[2::2], strict=True))
-    # Twelve of each cast and of the producer, nine norms, three each of rotation, residual and row
-    # scaling, two for MX restatement, the transposition and the update.
-    assert len(kernels) == 58
+    tool = sass_counts.find_cuobjdump() or backends.missing("cuobjdump")
+    kernels = sass_counts.dump(tool, native.__file__, arch, what)
+    # Seventeen aligned casts, twelve of each general cast and of the producer, nine norms, three
+    # each of rotation, residual and row scaling, two for MX restatement, the transposition and
+    # the update.
+    assert len(kernels) == 75
     return kernels
 
 
+@pytest.mark.parametrize("arch", ["sm_80", *WITH_FP8])
 def test_no_kernel_spills_or_uses_local_memory(arch):
     for name, usage in cuobjdump(arch, "-res-usage").items():
         assert re.search(r"STACK:0 .*LOCAL:0 ", usage), f"{name}: {usage.split()[:5]}"
 
 
+@pytest.mark.parametrize("arch", WITH_FP8)
 def test_main_paths_move_128_bits_and_convert_in_hardware(arch):
     for name, code in cuobjdump(arch, "-sass").items():
         if not re.search("update_kernel|mx_exponents_kernel", name):
@@ -54,3 +58,28 @@ def test_main_paths_move_128_bits_and_convert_in_hardware(arch):
             assert "F2FP.SATFINITE.E5M2" in code, name
         elif not re.search("update_kernel|norm_stats", name):
             assert "STG.E.128" in code, name
+
+
+@functools.cache
+def counts():
+    return sass_counts.count(cuobjdump("sm_90", "-sass"), cuobjdump("sm_90", "-res-usage"))
+
+
+@pytest.mark.parametrize("cast", LIMITS)
+def test_a_whole_tile_keeps_to_its_instructions(cast):
+    passes = {key: count for key, count in counts().items() if key.cast == cast}
+    assert {Pass(cast, writes, sums=False) for writes in (False, True)} <= passes.keys()
+    for key, count in passes.items():
+        # Widening, masking infinities and amax take three, so fewer would be a miscount.
+        assert 3 <= count.instructions <= LIMITS[cast][key.writes], key
+
+
+def test_both_gated_halves_share_one_sigmoid():
+    # An exponential and a reciprocal, for two elements.
+    halves = [count for key, count in counts().items() if key.cast in ("dSwiGLU", "dGeGLU")]
+    assert {round(count.special, 1) for count in halves} == {1}
+
+
+def test_three_blocks_of_a_plain_cast_fit_a_multiprocessor():
+    plain = [count for key, count in counts().items() if key.cast == "plain"]
+    assert 3 * 256 * max(count.registers for count in plain) <= 2**16

@@ -6,6 +6,9 @@ from transformer_fp8._core.extension import ops
 
 RULE = [0, 0, 0, 0]
 GUARDED = [0, 2, 0, 0]
+HINTED = [0, 3, 0, 0]
+SIDE_BY_SIDE = [0, 0, 0, 0, 1]
+SWIGLU_GATE_GRAD = [3, 3, 1, 0, 1, 1]
 
 
 def record():
@@ -38,6 +41,17 @@ def stats():
 SAMPLES = {
     "cast": lambda: ([torch.randn(5, 20)], RULE, None, True, True, True, torch.float32),
     "cast_recording": lambda: ([torch.randn(5, 20)], GUARDED, record()),
+    "cast hinted": lambda: ([torch.randn(5, 20)], HINTED, record()),
+    "cast side by side": lambda: (
+        *([torch.randn(5, 16), torch.randn(5, 32)], RULE, None),
+        *(True, True, True, torch.float32, SIDE_BY_SIDE),
+    ),
+    "cast_halves": lambda: (
+        *([torch.randn(5, 16), torch.randn(5, 16)], GUARDED, record(), record()),
+        *(True, True, torch.float32, SWIGLU_GATE_GRAD, torch.randn(5, 16)),
+    ),
+    "raise_amax": lambda: (record(), torch.rand(4)),
+    "transpose_bytes": lambda: (torch.randint(256, (5, 20), dtype=torch.uint8),),
     "cast_blocks": lambda: ([torch.randn(5, 20)], 0, 4, True, True, torch.float32),
     "dequantize": lambda: (*fp8(5, 20), 0, 5, 20),
     "tally": lambda: (torch.zeros(8).double(), torch.randn(5, 20), 0, 0, record()),
@@ -54,6 +68,7 @@ SAMPLES = {
         True,
         False,
     ),
+    "norm_backward skip": lambda: (*SAMPLES["norm_backward"](), torch.randn(5, 20)),
     "linear": lambda: (parameter(3, 5, 20), *product(7, 20)),
     "linear delayed": lambda: (parameter(3, 5, 20), *product(7, 20, te.DelayedScaling())),
     "linear rows": lambda: (parameter(3, 5, 20), *product(7, 20, te.Float8RowwiseScaling())),
@@ -105,7 +120,7 @@ def test_opcheck(name):
 def replaced(name, index, value):
     arguments = list(SAMPLES[name]())
     arguments[index] = value
-    return getattr(ops, name), arguments
+    return getattr(ops, name.split()[0]), arguments
 
 
 @pytest.mark.parametrize(
@@ -121,6 +136,17 @@ def replaced(name, index, value):
         ("cast", 1, [0, 0, -3, 0], "-3"),
         ("cast", 1, GUARDED, "needs a stored scale"),
         ("cast", 6, torch.int8, "int8"),
+        ("cast hinted", 2, None, "needs a stored scale"),
+        ("cast side by side", 0, [torch.zeros(2, 16), torch.zeros(3, 16)], r"\[3, 16\]"),
+        ("cast side by side", 7, [0, 0, 0, 0, 1, 1], "has no halves"),
+        ("cast side by side", 7, [0] * 7, "6 entries"),
+        ("cast_halves", 3, None, "needs a stored scale"),
+        ("cast_halves", 7, [3, 3, 1, 0, 1, 0], "names no half"),
+        ("cast_halves", 7, [3, 3, 1, 0, 1, 3], "half 3"),
+        ("cast_halves", 8, torch.zeros(5, 32), r"\[5, 32\]"),
+        ("raise_amax", 0, torch.zeros(2), r"\[2\]"),
+        ("raise_amax", 1, torch.zeros(3), r"\[3\]"),
+        ("transpose_bytes", 0, torch.zeros(5, 20), "float32"),
         ("cast_recording", 2, torch.zeros(2), r"\[2\]"),
         ("cast_recording", 2, torch.zeros(4, device="meta"), "meta"),
         ("cast_blocks", 2, 0, "not 0"),
@@ -143,6 +169,7 @@ def replaced(name, index, value):
         ("update_scales", 1, 900, "900"),
         ("update_scales", 1, 0, "length 0"),
         ("norm_backward", 0, torch.zeros(6, 20), r"\[6, 20\]"),
+        ("norm_backward skip", 6, torch.zeros(6, 20), r"skip.*\[6, 20\]"),
         ("linear", 1, [1, 2], r"\[1, 2\]"),
         ("linear", 2, [torch.zeros(7, 21)], r"\[7, 21\]"),
         ("linear", 3, [torch.zeros(8)], r"\[8\]"),

@@ -54,23 +54,36 @@ _RECIPES = {
 _FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 # Several tiles each way: once on the vector path, once ragged.
 _SHAPES = ((256, 384), (131, 275))
-# Hopper cuts each product to about 14 bits of the running sum.
+# On CUDA these have kernels of their own, in BF16. Each is an activation and whether it is gated.
+_COMMON_ACTIVATIONS = {
+    "GELU": ("gelu", False),
+    "exact GELU": ("gelu_exact", False),
+    "SwiGLU": ("silu", True),
+    "GeGLU": ("gelu", True),
+}
+_GATE_HALF = 1
 
 
 def all_checks() -> Iterator[tuple[str, Callable[[], Outcome]]]:
     for name, format in _FORMATS.items():
         yield f"cast of every BF16 and FP16 value to {name}", partial(_every_value, format)
     for name, dtype in _DTYPES.items():
-        yield f"cast from {name}: layouts, amax and guard", partial(_cast, dtype)
+        yield f"cast from {name}: layouts, amax, guard and hint", partial(_cast, dtype)
+        yield f"cast of {name} parts that lie side by side", partial(_side_by_side, dtype)
+        yield f"halves of a gated gradient from {name}", partial(_halves, dtype)
         yield f"bias gradient in {name}", partial(_column_sums, dtype)
         for producer, kind in _PRODUCERS.items():
             yield f"{producer} fused into a cast from {name}", partial(_fused_cast, dtype, kind)
         yield f"norm forward and backward in {name}", partial(_norm, dtype)
+        yield f"norm backward with a skip gradient in {name}", partial(_norm_skip, dtype)
         yield f"rotary embedding in {name}", partial(_rotation, dtype)
         yield f"residual step in {name}", partial(_residual, dtype)
         for left, right in (("E4M3", "E4M3"), ("E5M2", "E4M3"), ("E4M3", "E5M2")):
             product = partial(_product, (left, right), ("tensor", "tensor"), name)
             yield f"product {left} x {right} -> {name}", product
+    for name, activation in _COMMON_ACTIVATIONS.items():
+        yield f"{name} and its gradient in whole tiles", partial(_whole_tiles, *activation)
+    yield "transpose of FP8 bytes", _transposition
     for name, grain in _GRAINS.items():
         yield f"cast with {name} scales", partial(_block_cast, grain)
     for left, right in _PAIRS:
@@ -118,9 +131,11 @@ def _every_value(format: Fp8Format) -> Outcome:
 
 
 def _cast(dtype: torch.dtype) -> Outcome:
-    def cast(values: Tensor, source: ScaleSource, scale: float) -> tuple[Tensor, ...]:
-        state = torch.tensor([1 / scale, scale, 0, 1])
-        rule = codec.rule(CastSpec(source=source))
+    def cast(
+        values: Tensor, source: ScaleSource, scale: float, mark: int = 1
+    ) -> tuple[Tensor, ...]:
+        state = torch.tensor([1 / scale, scale, 0, mark])
+        rule = codec.rule(CastSpec(source=source, power_of_two=source == ScaleSource.HINTED))
         if source == ScaleSource.MEASURED:
             return tuple(ops.cast([values], rule, transposed=True))
         return *ops.cast_recording([values], rule, state, transposed=True), state
@@ -130,9 +145,28 @@ def _cast(dtype: torch.dtype) -> Outcome:
         (ScaleSource.STORED, 500),
         (ScaleSource.GUARDED, 50),
         (ScaleSource.GUARDED, 500),
+        (ScaleSource.GUARDED, 50, 0),  # no history
+        (ScaleSource.HINTED, 64),  # right for an amax of 3.5 to 7
+        (ScaleSource.HINTED, 512),
     )
     inputs = [torch.randn(shape).to(dtype) for shape in _SHAPES]
     return sum(_differences(partial(cast, values, *case)) for values in inputs for case in cases), 0
+
+
+def _side_by_side(dtype: torch.dtype) -> Outcome:
+    parts = [torch.randn(131, width).to(dtype) for width in (144, 48, 80)]
+    beside = (Producer.IDENTITY, 0, False, False, True)
+    cast = partial(ops.cast, parts, codec.rule(CastSpec(E5M2)), transposed=True, producer=beside)
+    return _differences(cast), 0
+
+
+def _transposition() -> Outcome:
+    wrong = 0
+    for rows, cols in _SHAPES:
+        codes = torch.randint(256, (rows, cols), dtype=torch.uint8)
+        expected = torch.nn.functional.pad(codes.t(), (0, -rows % 16, 0, -cols % 16))
+        wrong += int((ops.transpose_bytes(codes) != expected).sum())
+    return wrong, 0
 
 
 def _uneven(rows: int, cols: int) -> Tensor:
@@ -155,8 +189,17 @@ def _column_sums(dtype: torch.dtype) -> Outcome:
     return _worst(errors), torch.finfo(dtype).eps + 1e-6
 
 
+def _steps_apart(call: Callable[[], tuple[Tensor, ...]]) -> list[Tensor]:
+    """For each output in FP8. An error in the last bit of FP32 may tip a rounding by one step."""
+
+    def rank(codes: Tensor) -> Tensor:
+        return torch.where(codes < 128, codes.int(), 128 - codes.int())
+
+    pairs = zip(*_and_portable(call), strict=True)
+    return [(rank(a) - rank(b)).abs() for a, b in pairs if a.dtype == torch.uint8 and a.numel()]
+
+
 def _fused_cast(dtype: torch.dtype, kind: int) -> Outcome:
-    """In FP8 steps: an error in the last bit of FP32 may tip a rounding."""
     steps = []
     for activation in range(1 if kind == Producer.NORM else len(specs.ACTIVATIONS)):
         rows, cols = _SHAPES[activation % 2][0], 2 * _SHAPES[activation % 2][1]
@@ -174,10 +217,31 @@ def _fused_cast(dtype: torch.dtype, kind: int) -> Outcome:
             producer=(kind, activation, gated, 0),
             **extra,
         )
-        ours, portable = (result[0].int() for result in _and_portable(cast))
-        ranks = [torch.where(codes < 128, codes, 128 - codes) for codes in (ours, portable)]
-        steps.append((ranks[0] - ranks[1]).abs())
+        steps += _steps_apart(cast)
     return _worst(steps), 1
+
+
+def _whole_tiles(activation: str, gated: bool) -> Outcome:
+    *parts, grad = (torch.randn(131, 272).bfloat16() for _ in range(2 + gated))
+    cast = partial(ops.cast, parts, codec.rule(CastSpec()), transposed=True)
+    formula = (specs.ACTIVATIONS.index(activation), gated, False, True)
+    steps = _steps_apart(partial(cast, producer=(Producer.ACTIVATION, *formula)))
+    backward = partial(cast, producer=(Producer.ACTIVATION_GRAD, *formula), aux=grad)
+    # Summing takes another kernel, which writes only at a stored scale.
+    state, stored = torch.tensor([1 / 8, 8, 0, 1]), codec.rule(CastSpec(source=ScaleSource.STORED))
+    summing = partial(ops.cast, parts, stored, state, sums=torch.float32, **backward.keywords)
+    return _worst([*steps, *_steps_apart(backward), *_steps_apart(summing)]), 1
+
+
+def _halves(dtype: torch.dtype) -> Outcome:
+    """The gate's stored scale holds, and the guard casts the value's half again."""
+    *parts, grad = (torch.randn(131, 272).to(dtype) for _ in range(3))
+    states = [torch.tensor([1 / scale, scale, 0, 1]) for scale in (8, 4096)]
+    rule = codec.rule(CastSpec(source=ScaleSource.GUARDED))
+    silu = specs.ACTIVATIONS.index("silu")
+    producer = (Producer.ACTIVATION_GRAD, silu, True, False, True, _GATE_HALF)
+    cast = partial(ops.cast_halves, parts, rule, *states, True, True, None, producer, grad)
+    return _worst(_steps_apart(cast)), 1
 
 
 def _norm(dtype: torch.dtype) -> Outcome:
@@ -190,6 +254,19 @@ def _norm(dtype: torch.dtype) -> Outcome:
             output = ops.norm(*inputs, centered, False, 1e-5)
             results.append([output, *torch.autograd.grad(output, inputs, grad.to(precision))])
         errors += map(_relative, *results)
+    return _worst(errors), torch.finfo(dtype).eps + 1e-6
+
+
+def _norm_skip(dtype: torch.dtype) -> Outcome:
+    errors = []
+    for shape, centered in zip(_SHAPES, (False, True), strict=True):
+        tensors = [torch.randn(size).to(dtype) for size in (shape, shape, shape[1], shape)]
+        results = []
+        for precision in (dtype, torch.float64):
+            grad, input, gain, skip = (tensor.to(precision) for tensor in tensors)
+            stats = ops.norm_stats(input, centered, 1e-5)
+            results.append(ops.norm_backward(grad, input, stats, gain, centered, False, skip)[0])
+        errors.append(_relative(*results))
     return _worst(errors), torch.finfo(dtype).eps + 1e-6
 
 

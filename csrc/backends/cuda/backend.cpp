@@ -35,6 +35,10 @@ class CudaBackend final : public KernelBackend {
 
   void cast(const Cast& cast) const override { launch_cast(cast, device_, runtime_.stream()); }
 
+  void cast_halves(const Cast& gate, const Cast& value) const override {
+    launch_halves(gate, value, device_, runtime_.stream());
+  }
+
   void cast_blocks(const BlockCast& cast) const override {
     launch_block_cast(cast, runtime_.stream());
   }

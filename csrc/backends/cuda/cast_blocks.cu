@@ -51,7 +51,8 @@ __device__ __forceinline__ void measure(const BlockCast& cast,
   if (summing) stash_sums(sums, memory.sums);
   __syncthreads();
   if (summing) {
-    write_sums(memory.sums, tile_row, tile_col, cast.grid().cols, cast.strip_sums);
+    const int64_t cols = cast.grid().cols;
+    write_sums(memory.sums, tile_col, cols, cast.strip_sums + tile_row / kTile * cols);
   }
 }
 

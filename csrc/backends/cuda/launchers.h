@@ -20,6 +20,7 @@ void check(cudaError_t status, const char* what);
 
 int64_t cast_scratch(int64_t rows, int64_t cols, bool column_sums);
 void launch_cast(const Cast& cast, const Device& device, cudaStream_t stream);
+void launch_halves(const Cast& gate, const Cast& value, const Device& device, cudaStream_t stream);
 void launch_block_cast(const BlockCast& cast, cudaStream_t stream);
 void launch_transposition(const Transposition& transposition, cudaStream_t stream);
 void launch_produce(const Source& source, void* out, cudaStream_t stream);

@@ -6,10 +6,29 @@
 
 namespace tfp8::cuda {
 
-// The special-function unit's versions: their error is far below an FP8 step.
+// The special-function unit's versions: their error is far below an FP8 step. They flush
+// subnormals, which __expf and __fdividef spend three instructions each to keep.
 struct Math {
-  static __device__ __forceinline__ float exp(float x) { return __expf(x); }
-  static __device__ __forceinline__ float reciprocal(float x) { return __fdividef(1.0F, x); }
+  static __device__ __forceinline__ float exp(float x) {
+#ifdef __CUDA_ARCH__
+    constexpr float kLog2E = 1.442695041F;
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * kLog2E));
+    return power;
+#else
+    return __expf(x);
+#endif
+  }
+
+  static __device__ __forceinline__ float reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+    float inverse;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(x));
+    return inverse;
+#else
+    return __fdividef(1.0F, x);
+#endif
+  }
 };
 
 // Reads the packet at one column from any row. Whatever lies outside the source is zero.
@@ -18,6 +37,11 @@ class PacketReader {
  public:
   __device__ __forceinline__ PacketReader(const Source& source, int64_t col)
       : source_(source), col_(col), count_(packet_count(col, source.cols)) {
+    if (source.side_by_side) {
+      const int64_t first = source.part_begin(col);
+      top_ = static_cast<const T*>(source.part_of(col)) + (col - first);
+      stride_ = source.part_end(col) - first;
+    }
     if constexpr (producer == Producer::Norm) {
       load_vector(source.gain, col, count_, gain_);
       load_vector(source.shift, col, count_, shift_);
@@ -27,7 +51,9 @@ class PacketReader {
   // Starts the loads of a row, for the producers that read just one packet.
   __device__ __forceinline__ void fetch(int64_t row, Packet<T>& packet) const {
     const bool present = source_.has_row(row);
-    packet.load(input(present ? row : 0, count_ > 0 ? col_ : 0), present ? count_ : 0);
+    if (!present) row = 0;
+    packet.load(source_.side_by_side ? top_ + row * stride_ : stacked(row, col_),
+                present ? count_ : 0);
   }
 
   __device__ __forceinline__ void finish(int64_t row, const Packet<T>& packet, Values& out) const {
@@ -54,21 +80,22 @@ class PacketReader {
 #pragma unroll
       for (float& value : out) value = 0;
       if (count_ == 0 || !source_.has_row(row)) return;
-      if constexpr (producer == Producer::Activation) {
-        activated(input(row, col_), value(row, col_), nullptr, false, 0, count_, out);
-      } else {
-        differentiate(row, out);
-      }
+      activate_runs(row, out);
     }
   }
 
  private:
-  __device__ __forceinline__ const T* input(int64_t row, int64_t col) const {
-    return static_cast<const T*>(source_.at(row, col));
+  __device__ __forceinline__ const T* stacked(int64_t row, int64_t col) const {
+    const int64_t index = (row - source_.part_begin(row)) * source_.stride + col;
+    return static_cast<const T*>(source_.part_of(row)) + index;
   }
 
-  __device__ __forceinline__ const T* value(int64_t row, int64_t col) const {
-    return source_.gated ? input(row, source_.width + col) : nullptr;
+  // Where the packet at `col` would start if it all lay in the part of its element `begin`.
+  __device__ __forceinline__ const T* input(int64_t row, int64_t col, int begin) const {
+    if (!source_.side_by_side) return stacked(row, col);
+    const int64_t first = source_.part_begin(col + begin);
+    const int64_t index = row * (source_.part_end(col + begin) - first) + col - first;
+    return static_cast<const T*>(source_.part_of(col + begin)) + index;
   }
 
   // Sets out[begin, end) to act(x) or its slope, times whichever factors are given.
@@ -94,25 +121,33 @@ class PacketReader {
     }
   }
 
-  // Gated, the left half is grad * act'(left) * right and the right half is grad * act(left).
-  // With a ragged width one packet holds some of each.
-  __device__ __forceinline__ void differentiate(int64_t row, Values& out) const {
+  // A gated gradient's left half is grad * act'(left) * right, and its right half grad * act(left).
+  // With a ragged width one packet holds a run of each. Parts are whole packets wide, so there a
+  // ragged width is off by half a packet, and the middle of any packet may be the end of a part.
+  __device__ __forceinline__ void activate_runs(int64_t row, Values& out) const {
+    constexpr bool kGradient = producer == Producer::ActivationGrad;
     const int64_t width = source_.width;
     const int64_t first = source_.first_grad_col() + col_;
-    const int split = packet_count(first, width);
-    const T* grad = static_cast<const T*>(source_.grad) + row * width;
+    const int on_left = kGradient ? packet_count(first, width) : kPacket;
+    const int split = source_.side_by_side && width % kPacket != 0 ? kPacket / 2 : on_left;
 #pragma unroll 1
-    for (int half = split == 0 ? 1 : 0; half < (split < count_ ? 2 : 1); ++half) {
-      const bool left = half == 0;
+    for (int begin = 0; begin < count_;) {
+      const int end = begin < split ? smaller(split, count_) : count_;
+      const bool left = begin < on_left;
       const int64_t col = left ? first : first - width;
-      activated(input(row, col), left ? value(row, col) : nullptr, grad + col, left,
-                left ? 0 : split, left ? split : count_, out);
+      const T* factor = left && source_.gated ? input(row, width + col, begin) : nullptr;
+      const T* grad = kGradient ? static_cast<const T*>(source_.grad) + row * width + col : nullptr;
+      activated(input(row, col, begin), factor, grad, kGradient && left, begin, end, out);
+      begin = end;
     }
   }
 
   const Source& source_;
   int64_t col_;
   int count_;
+  // The packet's place in row 0 of a part that lies side by side with others.
+  const T* top_ = nullptr;
+  int64_t stride_ = 0;
   Values gain_, shift_;
 };
 
