@@ -33,17 +33,10 @@ struct AlignedSource {
   uint32_t rows, width;   // of each result
 };
 
-// Packet::load without its path for single elements.
 template <class T>
 __device__ __forceinline__ Packet<T> load_packet(const T* from, bool present) {
-  Packet<T> packet{};
-  if (!present) return packet;
-  uint32_t* words = packet.words;
-#pragma unroll
-  for (int i = 0; i < Packet<T>::kWords; i += 4) {
-    const uint4 quad = __ldg(reinterpret_cast<const uint4*>(from) + i / 4);
-    words[i] = quad.x, words[i + 1] = quad.y, words[i + 2] = quad.z, words[i + 3] = quad.w;
-  }
+  Packet<T> packet;
+  packet.load_quads(from, present ? kPacket : 0);
   return packet;
 }
 

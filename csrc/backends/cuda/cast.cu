@@ -54,8 +54,8 @@ __device__ __forceinline__ void consume_row(const Cast& cast, const Duty& duty, 
 }
 
 // Passes the threads' shares through shared memory to the transposed copy and the strip's sums.
-__device__ __forceinline__ void exchange(const Cast& cast, const Duty& duty, int64_t tile_row,
-                                         int64_t tile_col, Share& share) {
+__device__ __forceinline__ void exchange(const Cast& cast, const Duty& duty, uint32_t down,
+                                         uint32_t across, Share& share) {
   const bool transposes = duty.writes && cast.transposed != nullptr;
   if (!transposes && !duty.sums) return;
   Shared& memory = shared<Shared>();
@@ -63,13 +63,14 @@ __device__ __forceinline__ void exchange(const Cast& cast, const Duty& duty, int
   if (duty.sums) stash_sums(share.sums, memory.sums);
   __syncthreads();
 
+  const int64_t tile_row = int64_t{down} * kTile, tile_col = int64_t{across} * kTile;
   const int64_t cols = padded(cast.source.cols);
   if (transposes) {
     write_columns(memory.transposed, tile_row, tile_col, padded(cast.source.rows), cols,
                   cast.transposed);
   }
   if (duty.sums) {
-    write_sums(memory.sums, tile_col, cols, strip_sums(cast) + tile_row / kTile * cols);
+    write_sums(memory.sums, tile_col, cols, strip_sums(cast) + down * cols);
   }
   __syncthreads();
 }
@@ -81,14 +82,14 @@ __global__ void __launch_bounds__(kThreads, resident_blocks<T>(producer, kCompil
   const Duty duty = begin_pass(cast, params.pass, shared<Shared>().maxima);
   if (!duty.reads) return;
   float amax = 0;
-  for_each_tile(params.tiles, params.pass, [&](int64_t down, int64_t across) {
-    const int64_t row = down * kTile + first_row();
-    const int64_t col = across * kTile + first_col();
+  for_each_tile(params.tiles, params.pass, [&](uint32_t down, uint32_t across) {
+    const int64_t row = int64_t{down} * kTile + first_row();
+    const int64_t col = int64_t{across} * kTile + first_col();
     Share share;
     for_each_row<2>(PacketReader<T, producer>(cast.source, col), row, [&](int r, Values& values) {
       consume_row(cast, duty, row + r, col, values, share, amax);
     });
-    exchange(cast, duty, down * kTile, across * kTile, share);
+    exchange(cast, duty, down, across, share);
   });
   end_pass(cast, params.pass, amax, shared<Shared>().maxima);
 }

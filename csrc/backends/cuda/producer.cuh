@@ -37,11 +37,6 @@ class PacketReader {
  public:
   __device__ __forceinline__ PacketReader(const Source& source, int64_t col)
       : source_(source), col_(col), count_(packet_count(col, source.cols)) {
-    if (source.side_by_side) {
-      const int64_t first = source.part_begin(col);
-      top_ = static_cast<const T*>(source.part_of(col)) + (col - first);
-      stride_ = source.part_end(col) - first;
-    }
     if constexpr (producer == Producer::Norm) {
       load_vector(source.gain, col, count_, gain_);
       load_vector(source.shift, col, count_, shift_);
@@ -51,9 +46,7 @@ class PacketReader {
   // Starts the loads of a row, for the producers that read just one packet.
   __device__ __forceinline__ void fetch(int64_t row, Packet<T>& packet) const {
     const bool present = source_.has_row(row);
-    if (!present) row = 0;
-    packet.load(source_.side_by_side ? top_ + row * stride_ : stacked(row, col_),
-                present ? count_ : 0);
+    packet.load(input(present ? row : 0, count_ > 0 ? col_ : 0), present ? count_ : 0);
   }
 
   __device__ __forceinline__ void finish(int64_t row, const Packet<T>& packet, Values& out) const {
@@ -85,17 +78,14 @@ class PacketReader {
   }
 
  private:
-  __device__ __forceinline__ const T* stacked(int64_t row, int64_t col) const {
-    const int64_t index = (row - source_.part_begin(row)) * source_.stride + col;
-    return static_cast<const T*>(source_.part_of(row)) + index;
-  }
-
   // Where the packet at `col` would start if it all lay in the part of its element `begin`.
-  __device__ __forceinline__ const T* input(int64_t row, int64_t col, int begin) const {
-    if (!source_.side_by_side) return stacked(row, col);
-    const int64_t first = source_.part_begin(col + begin);
-    const int64_t index = row * (source_.part_end(col + begin) - first) + col - first;
-    return static_cast<const T*>(source_.part_of(col + begin)) + index;
+  __device__ __forceinline__ const T* input(int64_t row, int64_t col, int begin = 0) const {
+    const int64_t line = source_.side_by_side ? col + begin : row;
+    const int64_t first = source_.part_begin(line);
+    const int64_t index = source_.side_by_side
+                              ? row * (source_.part_end(line) - first) + col - first
+                              : (row - first) * source_.stride + col;
+    return static_cast<const T*>(source_.part_of(line)) + index;
   }
 
   // Sets out[begin, end) to act(x) or its slope, times whichever factors are given.
@@ -134,7 +124,7 @@ class PacketReader {
     for (int begin = 0; begin < count_;) {
       const int end = begin < split ? smaller(split, count_) : count_;
       const bool left = begin < on_left;
-      const int64_t col = left ? first : first - width;
+      const int64_t col = first - (left ? 0 : width);
       const T* factor = left && source_.gated ? input(row, width + col, begin) : nullptr;
       const T* grad = kGradient ? static_cast<const T*>(source_.grad) + row * width + col : nullptr;
       activated(input(row, col, begin), factor, grad, kGradient && left, begin, end, out);
@@ -145,9 +135,6 @@ class PacketReader {
   const Source& source_;
   int64_t col_;
   int count_;
-  // The packet's place in row 0 of a part that lies side by side with others.
-  const T* top_ = nullptr;
-  int64_t stride_ = 0;
   Values gain_, shift_;
 };
 
