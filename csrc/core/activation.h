@@ -24,6 +24,16 @@ TFP8_INLINE auto multiply_add(A a, B b, C c) {
 #endif
 }
 
+// Free on a GPU, where a comparison and a selection are not.
+template <class V>
+TFP8_INLINE V absolute(V x) {
+#ifdef __CUDA_ARCH__
+  return fabsf(x);
+#else
+  return x < V{} ? -x : x;
+#endif
+}
+
 // x * sigmoid(z), where z is a function of x with derivative dz.
 template <class Math, class V>
 TFP8_INLINE Activated<V> self_gated(V x, V z, V dz) {
@@ -45,7 +55,7 @@ TFP8_INLINE Activated<V> activate(V x) {
   } else if constexpr (kind == Activation::ExactGelu) {
     // The normal tail by Abramowitz and Stegun 26.2.17, good to 1e-7.
     const V density = 0.3989422804F * Math::exp(-0.5F * x * x);
-    const V t = Math::reciprocal(multiply_add(0.2316419F, x < zero ? -x : x, 1.0F));
+    const V t = Math::reciprocal(multiply_add(0.2316419F, absolute(x), 1.0F));
     const V high = multiply_add(t, multiply_add(t, 1.330274429F, -1.821255978F), 1.781477937F);
     const V series = multiply_add(t, multiply_add(t, high, -0.356563782F), 0.319381530F);
     const V below = x < zero ? density * t * series : multiply_add(-(density * t), series, 1.0F);
