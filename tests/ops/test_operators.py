@@ -8,7 +8,9 @@ RULE = [0, 0, 0, 0]
 GUARDED = [0, 2, 0, 0]
 HINTED = [0, 3, 0, 0]
 SIDE_BY_SIDE = [0, 0, 0, 0, 1]
-SWIGLU_GATE_GRAD = [3, 3, 1, 0, 1, 1]
+SILU = 3
+SWIGLU_GATE_GRAD = [3, SILU, 1, 0, 1, 1]
+NORM_STEP, PROJECTIONS_STEP, ACTIVATION_STEP = range(3)
 
 
 def record():
@@ -38,6 +40,28 @@ def stats():
     return torch.rand(5, 2)
 
 
+def gated_block(recipe, rank=0):
+    """The steps of a norm, gate and up projections, SwiGLU and a down projection."""
+    fields, numbers = [NORM_STEP, 0, 0, 0, 1], [1e-5]  # RMSNorm, which also returns its input
+    tensors, state = [parameter(32)], []
+
+    def projections(count, rows, cols):
+        fields.extend([PROJECTIONS_STEP, count])
+        for _ in range(count):
+            plan, weight, bias, records, *_ = product(rows, cols, recipe)
+            fields.extend([*plan, 1, 1, len(records), 0, int(rank > 0)])
+            tensors.extend(weight + bias)
+            state.extend(records)
+            if rank:
+                tensors.extend([parameter(rank, cols), parameter(rows, rank)])
+                numbers.extend([2.0, 0.0])  # the adapter's scale and dropout
+
+    projections(2, 16, 32)
+    fields.extend([ACTIVATION_STEP, SILU, 1])
+    projections(1, 32, 16)
+    return parameter(3, 5, 32), fields, numbers, tensors, state
+
+
 SAMPLES = {
     "cast": lambda: ([torch.randn(5, 20)], RULE, None, True, True, True, torch.float32),
     "cast_recording": lambda: ([torch.randn(5, 20)], GUARDED, record()),
@@ -54,6 +78,8 @@ SAMPLES = {
     "transpose_bytes": lambda: (torch.randint(256, (5, 20), dtype=torch.uint8),),
     "cast_blocks": lambda: ([torch.randn(5, 20)], 0, 4, True, True, torch.float32),
     "dequantize": lambda: (*fp8(5, 20), 0, 5, 20),
+    "dequantize_stored": lambda: fp8(16, 32)[:2],
+    "scale_grid": lambda: (*ops.cast_blocks([torch.randn(5, 20)], 0, 4)[:3:2], 4, 5, 20),
     "tally": lambda: (torch.zeros(8).double(), torch.randn(5, 20), 0, 0, record()),
     "produce": lambda: ([torch.randn(5, 20)], [1, 0, 0, 0], stats(), torch.randn(20)),
     "product": lambda: (*fp8(5, 20), *fp8(7, 20), 5, 7, torch.randn(7), torch.float32),
@@ -108,7 +134,18 @@ SAMPLES = {
     ),
     "norm_linear": lambda: (*norm(), True, *product(7, 20)),
     "mlp": lambda: (*norm(), False, 3, True, *product(14, 20), *product(20, 7)),
+    "layer": lambda: gated_block(te.Float8CurrentScaling()),
+    "layer delayed": lambda: gated_block(te.DelayedScaling()),
+    "layer blocks": lambda: gated_block(te.Float8BlockScaling()),
+    "layer adapters": lambda: gated_block(te.Float8CurrentScaling(), rank=4),
 }
+
+
+def test_every_operator_has_a_sample():
+    names = torch._C._dispatch_get_all_op_names()
+    ours = {name.split("::")[1] for name in names if name.startswith("transformer_fp8::")}
+    # One needs a process group. The other is stock calls on float8, which opcheck cannot compare.
+    assert ours - {name.split()[0] for name in SAMPLES} == {"reduce_amax", "emulate"}
 
 
 @pytest.mark.parametrize("name", SAMPLES)
@@ -185,6 +222,14 @@ def replaced(name, index, value):
         ("attention", 1, torch.zeros(2, 6, 3, 8), r"\[2, 6, 3, 8\]"),
         ("attention", 12, torch.zeros(3), r"\[3, 1, 1\]"),
         ("mlp", 7, 99, "activation 99"),
+        ("layer", 0, torch.zeros(5, 31), "31 features"),
+        ("layer", 1, [7], "step 7"),
+        ("layer", 1, [NORM_STEP, 0], "1 more fields, but 0 are left"),
+        ("layer", 1, [NORM_STEP, 0, 0, 0, 0], "unread"),
+        ("layer", 2, [], "1 more numbers, but 0 are left"),
+        ("layer", 3, [torch.zeros(32)], "1 more tensors, but 0 are left"),
+        ("layer delayed", 4, [], "3 more state tensors"),
+        ("layer adapters", 2, [1e-5, *[2.0, 1.5] * 3], "1.5"),
     ],
 )
 def test_a_bad_argument_is_named(name, index, value, message):

@@ -194,18 +194,21 @@ def test_each_half_gets_its_own_scale(every_backend, name, dtype, widths, sums):
     assert_encodes(results[4:], halves[1] * keep[:, None])
 
 
-# A scale of 4 suits these gradients, and 4096 would clip them. None has no history.
+# Where a stored scale puts each half's amax. E4M3 ends at 448. None has no history.
 @gated_cases
-@pytest.mark.parametrize("scales", [(4, 8), (4096, 4), (4, 4096), (None, 4), (4, None)], ids=str)
-def test_the_guard_judges_each_half_alone(every_backend, name, dtype, widths, scales):
+@pytest.mark.parametrize(
+    "landings", [(100, 300), (9000, 100), (100, 9000), (None, 100), (100, None)], ids=str
+)
+def test_the_guard_judges_each_half_alone(every_backend, name, dtype, widths, landings):
     parts, grad, halves = gated_case(name, dtype, widths, rows=19)
+    scales = [at and int(at / half.abs().max()) for at, half in zip(landings, halves, strict=True)]
     stored = [state(scale or 1, scale is not None) for scale in scales]
     source = producer(Producer.ACTIVATION_GRAD, name, True, GATE)
     rule = [E4M3, GUARDED, 0, 0]
     results = ops.cast_halves(parts, rule, *stored, True, True, torch.float32, source, grad)
-    for result, expected, scale in zip((results[:4], results[4:]), halves, scales, strict=True):
-        holds = scale in (4, 8)
-        assert_encodes(result, expected, scale if holds else None)
+    for half, result in enumerate((results[:4], results[4:])):
+        holds = landings[half] in (100, 300)
+        assert_encodes(result, halves[half], scales[half] if holds else None)
         assert result[2][MARK] == (not holds)
     assert [record[AMAX] for record in stored] == [0, 0]
 
