@@ -83,6 +83,7 @@ def all_checks() -> Iterator[tuple[str, Callable[[], Outcome]]]:
             yield f"product {left} x {right} -> {name}", product
     for name, activation in _COMMON_ACTIVATIONS.items():
         yield f"{name} and its gradient in whole tiles", partial(_whole_tiles, *activation)
+        yield f"bias gradient through {name}", partial(_activation_sums, *activation)
     yield "transpose of FP8 bytes", _transposition
     for name, grain in _GRAINS.items():
         yield f"cast with {name} scales", partial(_block_cast, grain)
@@ -231,6 +232,15 @@ def _whole_tiles(activation: str, gated: bool) -> Outcome:
     state, stored = torch.tensor([1 / 8, 8, 0, 1]), codec.rule(CastSpec(source=ScaleSource.STORED))
     summing = partial(ops.cast, parts, stored, state, sums=torch.float32, **backward.keywords)
     return _worst([*steps, *_steps_apart(backward), *_steps_apart(summing)]), 1
+
+
+def _activation_sums(activation: str, gated: bool) -> Outcome:
+    """A slope is good to about 16 FP32 steps, since 1 - sigmoid cancels. The sum adds as many."""
+    *parts, grad = (torch.randn(131, 272).bfloat16() for _ in range(2 + gated))
+    producer = (Producer.ACTIVATION_GRAD, specs.ACTIVATIONS.index(activation), gated, False, True)
+    cast = partial(ops.cast, parts, codec.rule(CastSpec()), producer=producer, aux=grad)
+    ours, portable = _and_portable(lambda: cast(sums=torch.float32)[3])
+    return _worst([_relative(ours, portable.double())]), 32 * torch.finfo(torch.float32).eps
 
 
 def _halves(dtype: torch.dtype) -> Outcome:
