@@ -7,9 +7,10 @@ namespace {
 
 // Sets the register budget, and the grid that fills the card in one wave. These are the most that
 // need no spills: Blackwell's code takes a few more registers, and so does widening FP16.
+// Before sm_89 the conversion is a call, which takes some too.
 template <class T>
 __host__ __device__ constexpr int resident_blocks(Producer producer, int arch) {
-  if (sizeof(T) == 4) return producer == Producer::ActivationGrad ? 1 : 2;
+  if (producer == Producer::ActivationGrad) return sizeof(T) == 4 || arch < 89 ? 1 : 2;
   return std::is_same_v<T, __half> && producer == Producer::Activation && arch >= 120 ? 1 : 2;
 }
 
