@@ -35,7 +35,10 @@ CARD_BYTES_PER_WORKER = 4 << 30
 # A feature joins by a row here, or by a test that takes a backend fixture or `each_device`.
 EXAMPLES = {"fsdp1": ["--fsdp=1"], "fsdp2": ["--fsdp=2"]}
 # The most wanted first, since the deadline drops the last.
-SUITES = ("cast", "linear", "layer", "training", "decode", "mlp", "break-even", "packed")
+SUITES = (
+    *("published", "blocks", "cast", "linear", "layer"),
+    *("training", "decode", "mlp", "break-even", "packed"),
+)
 SUITE_SECONDS = 120
 _OUR_KERNELS = "--kernel-name=kns=tfp8"
 SANITIZERS = {
@@ -129,7 +132,7 @@ def _loopback() -> list[str]:
 
 def bench(machine: Machine) -> list[Job]:
     """A process for each suite, so that one that fails or hangs costs only its own figures."""
-    size = ["--quick", "--rounds=1"] if machine.rehearsal else []
+    size = ["--quick", "--rounds=1", "--card=H100"] if machine.rehearsal else []
     limit = SUITE_SECONDS * (REHEARSAL_SLOWDOWN if machine.rehearsal else 1)
     return [Job(suite, machine.command("bench", suite, *size), limit=limit) for suite in SUITES]
 

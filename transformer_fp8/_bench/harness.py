@@ -26,6 +26,8 @@ class Rival:
     build: Callable[[], Work]
     bytes: float = 0
     foreign: bool = False  # another library, which may fail here without ending the run
+    # The rival whose trace stands for this one's, if its cost depends on values.
+    priced_as: str | None = None
 
 
 @dataclass
@@ -43,9 +45,14 @@ class Machine:
     dtype: torch.dtype
     rounds: int
     shrink: int = 1  # divides every size, for a quick look
+    stands_for: torch.device | None = None  # the device whose cases a meta machine builds
     # The roofline: the best that stock PyTorch reaches here.
     flops: float = field(default=0, init=False)
     bandwidth: float = field(default=0, init=False)
+
+    @property
+    def is_cpu(self) -> bool:
+        return (self.stands_for or self.device).type == "cpu"
 
     def seconds(self, work: Work, repeats: int = 1) -> float:
         self._wait()
@@ -109,6 +116,8 @@ class Machine:
         """A row for each rival. Times are in milliseconds."""
         rows = {name: dict[str, Any](name=name) for name in case.rivals}
         works, first = {}, {}
+        # Or the shapes of earlier cases would use up the compiler's limit on recompiling.
+        torch.compiler.reset()
         for name, rival in case.rivals.items():
             try:
                 with self.device:

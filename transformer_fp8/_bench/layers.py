@@ -24,13 +24,14 @@ from transformer_fp8._core.specs import (
     Grain,
     ScaleSource,
 )
+from transformer_fp8._estimate.subjects import CausalLayer
 
 Shape = tuple[int, ...]
 PER_TENSOR = ("current", "delayed")
 
 
 def shapes(machine: Machine, cpu: Sequence[Shape], gpu: Sequence[Shape]) -> list[Shape]:
-    chosen = cpu if machine.device.type == "cpu" else gpu
+    chosen = cpu if machine.is_cpu else gpu
     return [tuple(max(min(16, n), n // machine.shrink) for n in shape) for shape in chosen]
 
 
@@ -144,33 +145,12 @@ def mlp(machine: Machine) -> Iterator[Case]:
     for shape in shapes(machine, [(512, 1024, 3584), ragged], [(8192, 4096, 14336), ragged]):
         tokens, hidden, ffn = shape
         ours, stock = partial(_mlp_of, hidden, ffn), _LlamaMlp(hidden, ffn)
-        others = "eager" if machine.device.type == "cpu" else "all"
+        others = "eager" if machine.is_cpu else "all"
         field = _training(machine, stock, ours, shape[:2], hidden, PER_TENSOR, others)
         yield Case(f"SwiGLU, {label(shape)}", field, 18 * tokens * hidden * ffn)
 
 
-class _CausalLayer(nn.Module):
-    """PyTorch's own has a joint QKV weight that torchao would not reach."""
-
-    def __init__(self, hidden: int, ffn: int, heads: int) -> None:
-        super().__init__()
-        self.heads = heads
-        self.qkv = nn.Sequential(nn.LayerNorm(hidden), nn.Linear(hidden, 3 * hidden))
-        self.proj = nn.Linear(hidden, hidden)
-        self.mlp = nn.Sequential(
-            nn.LayerNorm(hidden), nn.Linear(hidden, ffn), nn.GELU("tanh"), nn.Linear(ffn, hidden)
-        )
-
-    def forward(self, input: Tensor) -> Any:
-        query, key, value = (
-            self.qkv(input).unflatten(-1, (3, self.heads, -1)).permute(2, 1, 3, 0, 4)
-        )
-        mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
-        hidden = input + self.proj(mixed.permute(2, 0, 1, 3).flatten(2))
-        return hidden + self.mlp(hidden)
-
-
-def _layer_of(hidden: int, ffn: int, heads: int, library: Any, **options: Any) -> Any:
+def transformer_layer_of(hidden: int, ffn: int, heads: int, library: Any, **options: Any) -> Any:
     return library.TransformerLayer(
         hidden, ffn, heads, hidden_dropout=0, attention_dropout=0, **options
     )
@@ -181,8 +161,11 @@ def layer(machine: Machine) -> Iterator[Case]:
     for shape in shapes(machine, cpu, [(2048, 8, 4096, 16384), (1001, 3, 4000, 10923)]):
         length, batch, hidden, ffn = shape
         heads = max(count for count in range(1, max(2, hidden // 125 + 1)) if hidden % count == 0)
-        ours, stock = partial(_layer_of, hidden, ffn, heads), _CausalLayer(hidden, ffn, heads)
-        others = "eager" if machine.device.type == "cpu" else "all"
+        ours, stock = (
+            partial(transformer_layer_of, hidden, ffn, heads),
+            CausalLayer(hidden, ffn, heads),
+        )
+        others = "eager" if machine.is_cpu else "all"
         field = _training(machine, stock, ours, shape[:3], hidden, PER_TENSOR, others)
         flops = 6 * length * batch * hidden * (4 * hidden + 2 * ffn + length)
         yield Case(f"{batch} x {length} tokens, hidden {hidden}, MLP {ffn}", field, flops)
@@ -248,7 +231,9 @@ def packed(machine: Machine) -> Iterator[Case]:
     input = torch.randn(batch, 128, hidden, dtype=machine.dtype)
 
     def stack(format: str) -> Work:
-        build = partial(_layer_of, hidden, 4 * hidden, 12, te, attn_input_format=format, **bert)
+        build = partial(
+            transformer_layer_of, hidden, 4 * hidden, 12, te, attn_input_format=format, **bert
+        )
         layers = [build().eval() for _ in range(12)]
 
         @torch.no_grad()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -14,9 +14,18 @@ from transformer_fp8._bench import rivals
 from transformer_fp8._bench.harness import Case, Machine, Rival, Work
 from transformer_fp8._bench.layers import shapes
 from transformer_fp8._bench.recipes import RECIPES
+from transformer_fp8._estimate.hugging_face import with_lora
+
+Prepare = Callable[[Any], Any]
+_WORDS = 1024
+_LORA_RANK = 16
 
 
-def _llama(hidden: int, ffn: int, groups: int, layers: int, words: int, dtype: torch.dtype) -> Any:
+def lora(model: Any) -> Any:
+    return with_lora(model, _LORA_RANK)
+
+
+def llama(hidden: int, ffn: int, groups: int, layers: int, words: int, dtype: torch.dtype) -> Any:
     """`groups` query heads share each key head."""
     import transformers
 
@@ -32,15 +41,41 @@ def _llama(hidden: int, ffn: int, groups: int, layers: int, words: int, dtype: t
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
-def training(machine: Machine) -> Iterator[Case]:
-    """Llama 3's proportions. A small vocabulary keeps the time in the blocks."""
-    ((count, hidden),) = shapes(machine, [(1024, 1024)], [(8192, 4096)])
-    stock = _llama(hidden, hidden * 7 // 2, 4, 2, 1024, machine.dtype)
-    tokens = torch.randint(1024, (1, count))
+def _as_is(model: Any) -> Any:
+    return model
 
-    def step(prepare: Any) -> Work:
-        model = prepare(copy.deepcopy(stock))
-        optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
+
+def _conversions() -> dict[str, Prepare]:
+    return {
+        "convert(model)": te.convert,
+        "convert, delayed": partial(te.convert, recipe=RECIPES["delayed"]),
+        "fuse=False": partial(te.convert, fuse=False),
+    }
+
+
+def _two_blocks(machine: Machine) -> tuple[Any, int, int]:
+    """A model, its tokens and its width. On a GPU the blocks are those of Llama-3-8B.
+
+    A small vocabulary keeps the time in the blocks.
+    """
+    ((count, hidden),) = shapes(machine, [(1024, 1024)], [(8192, 4096)])
+    return llama(hidden, hidden * 7 // 2, 4, 2, _WORDS, machine.dtype), count, hidden
+
+
+def _flops(model: Any, count: int, products: int) -> int:
+    """A weight takes part in three products, or in two if it does not train."""
+    weights = sum(p.numel() for p in model.parameters()) - _WORDS * model.config.hidden_size
+    return 2 * count * (products * weights + 6 * count * model.config.hidden_size)
+
+
+def training(machine: Machine) -> Iterator[Case]:
+    stock, count, hidden = _two_blocks(machine)
+    tokens = torch.randint(_WORDS, (1, count))
+
+    def step(adapt: Prepare, prepare: Prepare) -> Work:
+        model = prepare(adapt(copy.deepcopy(stock)))
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        optimizer = torch.optim.AdamW(trained, 1e-6, fused=True)
 
         def run() -> None:
             model(tokens, labels=tokens, use_cache=False).loss.backward()
@@ -49,27 +84,50 @@ def training(machine: Machine) -> Iterator[Case]:
 
         return run
 
-    field = {
-        "baseline": Rival(partial(step, lambda model: model)),
-        "convert(model)": Rival(partial(step, te.convert)),
-    }
-    for name in ("current", "delayed"):
-        fused = partial(te.convert, recipe=RECIPES[name], fuse=True)
-        field[f"fuse=True, {name}"] = Rival(partial(step, fused))
+    ways = {"baseline": _as_is} | _conversions()
+    field = {name: Rival(partial(step, _as_is, prepare)) for name, prepare in ways.items()}
     if rivals.installed("torchao"):
-        for name in ("eager", "compiled")[: 1 + (machine.device.type != "cpu")]:
+        for name in ("eager",) if machine.is_cpu else ("eager", "compiled"):
             prepare = partial(rivals.torchao_training, compiled=name == "compiled")
-            field[f"torchao {name}"] = Rival(partial(step, prepare), foreign=True)
-    weights = sum(p.numel() for p in stock.parameters()) - stock.lm_head.weight.numel()
-    flops = 6 * count * (weights + 2 * count * hidden)
-    yield Case(f"two Llama blocks and AdamW, hidden {hidden}, {count} tokens", field, flops)
+            field[f"torchao {name}"] = Rival(partial(step, _as_is, prepare), foreign=True)
+    title = f"two Llama blocks and AdamW, hidden {hidden}, {count} tokens"
+    yield Case(title, field, _flops(stock, count, 3))
+
+    if rivals.installed("peft"):
+        ways = {"PEFT": _as_is} | _conversions()
+        field = {name: Rival(partial(step, lora, prepare)) for name, prepare in ways.items()}
+        yield Case(f"LoRA on {title}", field, _flops(stock, count, 2))
+
+
+def blocks(machine: Machine) -> Iterator[Case]:
+    """Forward and backward, with no embedding, head or optimizer."""
+    whole, count, hidden = _two_blocks(machine)
+    stock = whole.model
+    stock.embed_tokens.requires_grad_(False)
+    input, grad = (torch.randn(1, count, hidden, dtype=machine.dtype) for _ in range(2))
+
+    def step(adapt: Prepare, prepare: Prepare) -> Work:
+        model = prepare(adapt(copy.deepcopy(stock)))
+        return rivals.step(model, input, grad, lambda x: model(inputs_embeds=x, use_cache=False)[0])
+
+    def field(name: str, adapt: Prepare) -> dict[str, Rival]:
+        return {
+            f"{name} eager": Rival(partial(step, adapt, _as_is)),
+            f"{name} compiled": Rival(partial(step, adapt, rivals.compile_blocks), foreign=True),
+            **{way: Rival(partial(step, adapt, how)) for way, how in _conversions().items()},
+        }
+
+    title = f"two Llama 3 blocks, hidden {hidden}, {count} tokens"
+    yield Case(title, field("stock", _as_is), _flops(stock, count, 3))
+    if rivals.installed("peft"):
+        yield Case(f"LoRA on {title}", field("PEFT", lora), _flops(stock, count, 2))
 
 
 def generate(machine: Machine) -> Iterator[Case]:
     """From one token, since stock BF16 would spend a CPU's time on a longer prompt."""
     sizes = [(2048, 5632, 32000)]
     ((hidden, ffn, words),) = shapes(machine, sizes, sizes)
-    stock, count = _llama(hidden, ffn, 8, 22, words, torch.bfloat16).eval(), 4
+    stock, count = llama(hidden, ffn, 8, 22, words, torch.bfloat16).eval(), 4
     options = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False}
 
     def decoding(prepare: Any) -> Work:
@@ -85,50 +143,3 @@ def generate(machine: Machine) -> Iterator[Case]:
         build = partial(decoding, lambda: rivals.torchao_inference(copy.deepcopy(stock)))
         field["torchao"] = Rival(build, fp8, foreign=True)
     yield Case(f"{count} tokens from a Llama of {(blocks + 2 * head) / 1e9:.2g}B parameters", field)
-
-
-def _saved_bytes(layer: Any, *args: Any, **kwargs: Any) -> int:
-    sizes = {}
-
-    def note(tensor: torch.Tensor) -> torch.Tensor:
-        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        layer(*args, **kwargs)
-    for parameter in layer.parameters():
-        sizes.pop(parameter.untyped_storage().data_ptr(), None)
-    return sum(sizes.values())
-
-
-def saved(machine: Machine) -> Iterator[tuple[str, dict[str, int]]]:
-    """Bytes for each token that a BF16 layer keeps for backward: storages, parameters aside."""
-    ((tokens, hidden),) = shapes(machine, [(256, 1024)], [(256, 1024)])
-    for name, ffn, groups in (("Llama 2", hidden * 43 // 16, 1), ("Llama 3", hidden * 7 // 2, 4)):
-        model = _llama(hidden, ffn, groups, 1, 8, torch.bfloat16).model
-        heads = model.config.num_attention_heads
-        input = torch.randn(1, tokens, hidden, dtype=torch.bfloat16, requires_grad=True)
-        tables = {"position_embeddings": model.rotary_emb(input, torch.arange(tokens)[None])}
-        ours = te.TransformerLayer(
-            hidden,
-            ffn,
-            heads,
-            heads // groups,
-            hidden_dropout=0,
-            attention_dropout=0,
-            bias=False,
-            activation="swiglu",
-            normalization="RMSNorm",
-            attn_input_format="bshd",
-            params_dtype=torch.bfloat16,
-            recipe=RECIPES["delayed"],
-        )
-        angles = te.RotaryPositionEmbedding(hidden // heads)(tokens)
-        sizes = {
-            "Hugging Face": _saved_bytes(model.layers[0], input, **tables),
-            "convert(model)": _saved_bytes(te.convert(model).layers[0], input, **tables),
-            "fuse=True": _saved_bytes(te.convert(model, fuse=True).layers[0], input, **tables),
-            "TransformerLayer": _saved_bytes(ours, input, rotary_pos_emb=angles),
-        }
-        title = f"{name}'s proportions at hidden {hidden}"
-        yield title, {label: size // tokens for label, size in sizes.items()}

@@ -18,10 +18,16 @@ def text(result: Result) -> str:
             (r["name"], f"{r['saved_bytes']:,}", f"{r['saved_bytes'] / first:.2f}x") for r in rows
         ]
         return f"{heading}\n{table(('', 'bytes a token', 'ratio'), cells)}"
+    estimated = any("estimated_ms" in row for row in rows)
     timed = [
         (
             row["name"],
             f"{row['median_ms']:.4g}",
+            *(
+                [f"{row['estimated_ms']:.4g}" if "estimated_ms" in row else "-"]
+                if estimated
+                else []
+            ),
             f"{row['min_ms']:.4g} to {row['max_ms']:.4g}",
             f"{row['speed']:#.3g}x",
             "-" if row["roofline_share"] is None else f"{row['roofline_share']:.0%}",
@@ -30,8 +36,11 @@ def text(result: Result) -> str:
         for row in rows
         if "failed" not in row
     ]
-    header = ("", "median ms", "range", "speed", "roofline", "peak MiB")
+    times = ("median ms", "estimated ms") if estimated else ("median ms",)
+    header = ("", *times, "range", "speed", "roofline", "peak MiB")
     failed = [f"{row['name']} does not run: {row['failed']}" for row in rows if "failed" in row]
+    if "no_estimate" in result:
+        failed.append(f"There is no estimate: {result['no_estimate']}")
     return "\n".join([heading, table(header, timed), *failed])
 
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from transformer_fp8._bench.harness import Rival, Work
 from transformer_fp8._delayed.update import update_scales
+from transformer_fp8._estimate.depth import stack_of
 
 # A model shares one scale update among all its layers.
 _CALLS_FOR_AN_UPDATE = 100
@@ -27,8 +28,8 @@ def installed(package: str) -> bool:
 def step(
     module: nn.Module, input: Tensor, grad: Tensor, forward: Callable[[Tensor], Any] | None = None
 ) -> Work:
-    leaves, calls = (input.requires_grad_(), *module.parameters()), itertools.count()
-    call = forward or module
+    leaves = [input.requires_grad_(), *(p for p in module.parameters() if p.requires_grad)]
+    call, calls = forward or module, itertools.count()
 
     def run() -> None:
         torch.autograd.grad(call(input), leaves, grad)
@@ -36,6 +37,13 @@ def step(
             update_scales()
 
     return run
+
+
+def compile_blocks(model: nn.Module) -> nn.Module:
+    """One block at a time, as torchtitan does, so that all blocks share one compilation."""
+    for block in stack_of(model):
+        block.compile(dynamic=False)
+    return model
 
 
 def torchao_training(stock: nn.Module, compiled: bool) -> Any:
@@ -47,7 +55,6 @@ def torchao_training(stock: nn.Module, compiled: bool) -> Any:
     holder = nn.Sequential(copy.deepcopy(stock))
     module = convert_to_float8_training(holder, module_filter_fn=wanted)[0]
     if compiled:
-        torch.compiler.reset()
         module.compile(dynamic=False)
     return module
 

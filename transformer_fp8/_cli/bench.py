@@ -4,22 +4,30 @@ from __future__ import annotations
 
 import argparse
 import json
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from transformer_fp8._bench import layers, models, output, rivals
-from transformer_fp8._bench.harness import Machine
-from transformer_fp8._cli.arguments import BadInput, output_file, positive
+from transformer_fp8._bench import layers, models, output, published, rivals, saved
+from transformer_fp8._bench.estimates import Suite, estimates
+from transformer_fp8._bench.harness import Case, Machine
+from transformer_fp8._cli.arguments import BadInput, card, output_file, positive
 from transformer_fp8._cli.device import add_device_option, facts
 from transformer_fp8._core.baseline import baseline_dtype
+from transformer_fp8._estimate.cards import CARDS, Card, card_called
+from transformer_fp8._estimate.costs import first_line
+from transformer_fp8._estimate.report import rates_of
+from transformer_fp8._estimate.text import rates_line
 
 _TIMED = {
     "cast": layers.cast,
     "linear": layers.linear,
     "mlp": layers.mlp,
     "layer": layers.layer,
+    "published": published.published,
+    "blocks": models.blocks,
     "training": models.training,
     "decode": layers.decode,
     "generate": models.generate,
@@ -28,7 +36,10 @@ _TIMED = {
     "break-even": layers.break_even,
 }
 _SUITES = (*_TIMED, "saved")
-_NEED_TRANSFORMERS = ("training", "generate", "saved")
+_NEED_TRANSFORMERS = ("blocks", "training", "generate", "saved")
+_WITH_LORA = ("blocks", "training", "saved")
+# The others need values, which meta tensors lack: for an optimizer, frozen weights or lengths.
+_ESTIMATED = ("cast", "linear", "mlp", "layer", "published", "blocks", "growth", "break-even")
 # The most values in one matrix of a --shape. Every rival holds its own weight, so at these limits
 # a run takes some 8 GiB of a CPU's memory, or most of an 80 GB card's.
 _MOST_VALUES_ON_A_CPU = 2**27
@@ -61,6 +72,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--quick", action="store_true", help="a sixteenth of each size: a check, not a measurement")
     add("--json", action="store_true", help="print JSON instead of tables")
     add("--plot", type=output_file, metavar="FILE", help="also write a .png, .svg or .pdf")
+    add(
+        "--card",
+        type=card,
+        help=f"whose estimate to print beside each time: {', '.join(CARDS)} (default: the card in "
+        "use, if it is one of these)",
+    )
     add_device_option(parser)
 
 
@@ -81,16 +98,44 @@ def _chosen(options: argparse.Namespace) -> tuple[list[str], list[str]]:
     return [suite for suite in suites if suite not in lacking], lacking
 
 
-def _results(machine: Machine, suites: list[str], shapes: list[Any]) -> Iterator[output.Result]:
-    for case in machine.on_device(layers.linear_case(machine, shape) for shape in shapes):
-        yield {"suite": "linear", "title": case.title, "rows": machine.race(case)}
+def _timed(machine: Machine, name: str, suite: Suite, card: Card | None) -> Iterator[output.Result]:
+    expected, trouble = {}, {}
+    if card is not None and name in _ESTIMATED:
+        try:
+            expected = estimates(suite, machine, card)
+        except Exception as error:  # the measurements are worth having without it
+            trouble["no_estimate"] = f"{type(error).__name__}: {first_line(error)}"
+    torch.manual_seed(0)
+    for case in machine.on_device(suite(machine)):
+        rows = machine.race(case)
+        for row in rows:
+            if ms := expected.get(case.title, {}).get(row["name"]):
+                row["estimated_ms"] = ms
+        yield {"suite": name, "title": case.title, "rows": rows, **trouble}
+
+
+def _results(
+    machine: Machine, suites: list[str], shapes: list[Any], card: Card | None
+) -> Iterator[output.Result]:
+    def own_shapes(machine: Machine) -> Iterator[Case]:
+        return (layers.linear_case(machine, shape) for shape in shapes)
+
+    yield from _timed(machine, "linear", own_shapes, card)
     for suite in suites:
-        torch.manual_seed(0)
-        for case in machine.on_device(_TIMED[suite](machine) if suite in _TIMED else ()):
-            yield {"suite": suite, "title": case.title, "rows": machine.race(case)}
-        for title, sizes in machine.on_device(models.saved(machine) if suite == "saved" else ()):
+        if suite in _TIMED:
+            yield from _timed(machine, suite, _TIMED[suite], card)
+            continue
+        for title, sizes in machine.on_device(saved.saved(machine)):
             rows = [{"name": name, "saved_bytes": size} for name, size in sizes.items()]
             yield {"suite": suite, "title": title, "rows": rows}
+
+
+def _left_out(suites: list[str], lacking: list[str]) -> str | None:
+    if lacking:
+        return f"{', '.join(lacking)}, which need transformers"
+    if set(suites) & set(_WITH_LORA) and not rivals.installed("peft"):
+        return "the LoRA cases, which need peft"
+    return None
 
 
 def run(options: argparse.Namespace) -> int:
@@ -102,8 +147,10 @@ def run(options: argparse.Namespace) -> int:
     device: torch.device = options.device
     for shape in options.shape or ():
         _check_size(shape, device)
+    card: Card | None = options.card
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        card = card or card_called(torch.cuda.get_device_name(device))
     machine = Machine(device, baseline_dtype(device), options.rounds, 16 if options.quick else 1)
     machine.measure_roofline()
     about = facts(device) | {
@@ -112,12 +159,19 @@ def run(options: argparse.Namespace) -> int:
         "roofline_gflops": round(machine.flops / 1e9, 1),
         "roofline_gb_per_s": round(machine.bandwidth / 1e9, 1),
     }
-    if lacking:
-        about["left_out"] = f"{', '.join(lacking)}, which need transformers"
+    if left_out := _left_out(suites, lacking):
+        about["left_out"] = left_out
+    if card is not None:
+        about["estimates_for"] = card.name
     say("\n".join(f"{name + ':':<20}{value}" for name, value in about.items()))
+    if card is not None:
+        about["rates"] = rates = rates_of(card)
+        say(f"\n{textwrap.fill(rates_line(rates), 100)}")
+    elif device.type == "cuda":
+        say("\nThere are no rates for this card. --card prints another card's estimates.")
 
     results = []
-    for result in _results(machine, suites, options.shape or []):
+    for result in _results(machine, suites, options.shape or [], card):
         results.append(result)
         say(f"\n{output.text(result)}")
     if sweep := [result for result in results if result["suite"] == "break-even"]:

@@ -35,16 +35,20 @@ def estimate(subject: Subject, job: Job, recipes: Mapping[str, Recipe], card: Ca
         **job._replace(tokens=subject.tokens, batch=subject.batch)._asdict(),
         "card": card.name,
         "card_bytes": card.memory_gib * 2**30,
-        "rates": {
-            **card.rates._asdict(),
-            "aten_share_of_copy": ATEN_SHARE,
-            "our_share_of_copy": kernel_figures.STREAMING_SHARE,
-            "launch_seconds": LAUNCH_SECONDS,
-        },
+        "rates": rates_of(card),
         "results": [_result(name, step, stock_seconds, card) for name, step in steps.items()],
         "layers": shapes.speeds(recipes, card),
         "assumptions": _assumptions(subject, job, card),
         "notes": [*subject.notes, *_cautions(steps, card)],
+    }
+
+
+def rates_of(card: Card) -> dict[str, float]:
+    return {
+        **card.rates._asdict(),
+        "aten_share_of_copy": ATEN_SHARE,
+        "our_share_of_copy": kernel_figures.STREAMING_SHARE,
+        "launch_seconds": LAUNCH_SECONDS,
     }
 
 

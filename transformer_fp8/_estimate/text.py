@@ -17,7 +17,7 @@ def text(report: Report, operators: bool) -> str:
     parts = [_heading(report), _times(results), _memory(results), _small_layers(report["layers"])]
     if operators:
         parts += map(_operators, results)
-    lines = [*report["notes"], _rates(report), *report["assumptions"]]
+    lines = [*report["notes"], rates_line(report["rates"]), *report["assumptions"]]
     bullet: dict[str, Any] = {"initial_indent": "- ", "subsequent_indent": "  "}
     parts.append("\n".join(textwrap.fill(printable(line), _WIDTH, **bullet) for line in lines))
     return "\n\n".join(parts)
@@ -103,8 +103,7 @@ def _operators(result: dict[str, Any]) -> str:
     return table((result["name"], "est. ms", "GB moved", "launches"), rows)
 
 
-def _rates(report: Report) -> str:
-    rates = report["rates"]
+def rates_line(rates: dict[str, float]) -> str:
     tera = {name: rate / 1e12 for name, rate in rates.items()}
     return (
         f"Rates: products at {tera['fp8_flops']:.0f} TFLOP/s in FP8, {tera['bf16_flops']:.0f} in "
