@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from enum import Enum, auto
 from typing import NamedTuple
 
 from transformer_fp8._core.specs import Grain
@@ -35,19 +36,34 @@ class Peaks(NamedTuple):
 _H100_RATES = Rates(1300e12, 680e12, 45e12, 540e12, 3.0e12, 20e12, 350e9, 170e9)
 _H100_PEAKS = Peaks(1979, 989, 67, 3.35)
 
-# By architecture: the grains that have an FP8 product, and its share of the per-tensor rate.
-# Transformer Engine's block scales reach 1.40x BF16 on Hopper, where delayed ones reach 1.69x.
-_ADA = {Grain.TENSOR: 1.0, Grain.ROW: 1.0}
-_HOPPER = _ADA | {Grain.BLOCK: 0.8, Grain.TILE: 0.8}
-_BLACKWELL = dict.fromkeys(Grain, 1.0)
+
+class Route(Enum):
+    """How scales reach the tensor cores, as in csrc/backends/cuda/product_routes.cpp."""
+
+    DIRECT = auto()
+    AS_MX = auto()
+    SCALED_AFTER = auto()
+    MISSING = auto()  # the values are multiplied as BF16
+
+
+_ADA = dict.fromkeys(Grain, Route.MISSING) | {
+    Grain.TENSOR: Route.DIRECT,
+    Grain.ROW: Route.SCALED_AFTER,
+}
+_HOPPER = dict.fromkeys(Grain, Route.DIRECT) | {Grain.MICRO: Route.MISSING}
+_BLACKWELL = dict.fromkeys(Grain, Route.AS_MX) | {
+    Grain.TENSOR: Route.DIRECT,
+    Grain.MICRO: Route.DIRECT,
+}
 
 
 class Card(NamedTuple):
     name: str
     device_name: str  # as CUDA gives it
     memory_gib: int  # that a process can have
+    multiprocessors: int
     peaks: Peaks
-    fp8_shares: dict[Grain, float]
+    routes: dict[Grain, Route]
 
     @property
     def rates(self) -> Rates:
@@ -68,10 +84,18 @@ class Card(NamedTuple):
 CARDS = {
     card.name: card
     for card in (
-        Card("H100", "NVIDIA H100 80GB HBM3", 79, _H100_PEAKS, _HOPPER),
-        Card("H200", "NVIDIA H200", 139, Peaks(1979, 989, 67, 4.8), _HOPPER),
-        Card("B200", "NVIDIA B200", 178, Peaks(4500, 2250, 75, 7.7), _BLACKWELL),
-        Card("L40S", "NVIDIA L40S", 44, Peaks(733, 362, 91.6, 0.864), _ADA),
+        Card("H100", "NVIDIA H100 80GB HBM3", 79, 132, _H100_PEAKS, _HOPPER),
+        Card("H200", "NVIDIA H200", 139, 132, Peaks(1979, 989, 67, 4.8), _HOPPER),
+        Card("B200", "NVIDIA B200", 178, 148, Peaks(4500, 2250, 75, 7.7), _BLACKWELL),
+        Card("L40S", "NVIDIA L40S", 44, 142, Peaks(733, 362, 91.6, 0.864), _ADA),
+        Card(
+            "RTX-PRO-6000",
+            "NVIDIA RTX PRO 6000 Blackwell Workstation Edition",
+            94,
+            188,
+            Peaks(1000, 500, 125, 1.792),
+            _BLACKWELL,
+        ),
     )
 }
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import astuple, dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from transformer_fp8._estimate.cards import LAUNCH_SECONDS
+from transformer_fp8._estimate.cards import LAUNCH_SECONDS, Card
+from transformer_fp8._estimate.kernel_figures import STREAMING_SHARE
 
 PRODUCTS, ATTENTION, OTHER = GROUPS = ("products", "attention", "other")
+FP32_BYTES = 4
 
 
 class CannotEstimate(ValueError):
@@ -18,7 +21,9 @@ class CannotEstimate(ValueError):
 
 
 def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    """With the next, if the first only announces it."""
+    message = re.sub(r":\n\s*", ": ", str(error).strip())
+    return message.partition("\n")[0] or type(error).__name__
 
 
 class Label(NamedTuple):
@@ -69,3 +74,15 @@ def bytes_in(*values: Any) -> int:
             size *= length if stride else min(length, 1)
         count += size
     return count
+
+
+def one_pass(moved: int, card: Card, instructions: float = 0, launches: int = 1) -> Cost:
+    """Of a kernel of ours."""
+    rates = card.rates
+    streaming = moved / (STREAMING_SHARE * rates.copy_bytes)
+    return Cost(launches, moved, max(streaming, instructions / rates.instructions))
+
+
+def partial_sums(strips: int, cols: int) -> int:
+    """Their bytes: each is written once and read once."""
+    return 2 * FP32_BYTES * strips * cols

@@ -30,4 +30,11 @@ ROTATE_SHARE = 0.75
 
 # The rows behind each row of FP32 partial sums, which is written once and read once.
 CAST_STRIP_ROWS = 128
-NORM_STRIP_ROWS = 32
+TWO_PASS_NORM_STRIP_ROWS = 32
+
+# The norm's backward holds a row in registers if it is no wider than this, and a multiple of 8.
+NORM_BLOCK_COLS = 8192
+NORM_LEAST_TURNS = 4  # of a block, each over that many elements
+
+MOST_PARTS = 3  # that a cast reads in place
+ALIGNMENT = 16  # of an FP8 operand's sides

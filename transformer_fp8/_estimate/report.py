@@ -9,7 +9,7 @@ from transformer_fp8._estimate import kernel_figures
 from transformer_fp8._estimate.aten_prices import ATEN_SHARE
 from transformer_fp8._estimate.cards import LAUNCH_SECONDS, Card
 from transformer_fp8._estimate.costs import GROUPS, PRODUCTS, Cost, total
-from transformer_fp8._estimate.our_prices import WIDENING
+from transformer_fp8._estimate.product_prices import WIDENING
 from transformer_fp8._estimate.small_layers import LayerShapes
 from transformer_fp8._estimate.step import Estimator, Step
 from transformer_fp8._estimate.subjects import Job, Subject

@@ -10,12 +10,11 @@ from torch import Tensor, nn
 
 from transformer_fp8._estimate import aten_prices, depth
 from transformer_fp8._estimate.cards import Card
-from transformer_fp8._estimate.costs import Cost, Label
+from transformer_fp8._estimate.costs import FP32_BYTES, Cost, Label
 from transformer_fp8._estimate.subjects import Subject
 from transformer_fp8._estimate.trace import trace
 from transformer_fp8.recipe import Recipe
 
-_FP32_BYTES = 4
 _GATHERED_BLOCKS = 2  # the one that runs, and the next
 
 
@@ -96,13 +95,13 @@ class Estimator:
             depth.weight_bytes(module),
             trained=sum(p.numel() for p in trained.values()),
             trained_bytes=sum(p.nbytes for p in trained.values()),
-            narrow_trained=sum(p.numel() for p in trained.values() if p.itemsize < _FP32_BYTES),
+            narrow_trained=sum(p.numel() for p in trained.values() if p.itemsize < FP32_BYTES),
         )
 
     def _memory(self, counts: Counts) -> Memory:
-        fp32_shard = _FP32_BYTES * counts.trained // self.ranks
+        fp32_shard = FP32_BYTES * counts.trained // self.ranks
         if self.ranks == 1:
-            weights = counts.weight_bytes + _FP32_BYTES * counts.narrow_trained
+            weights = counts.weight_bytes + FP32_BYTES * counts.narrow_trained
         else:
             frozen_shard = (counts.weight_bytes - counts.trained_bytes) // self.ranks
             weights = frozen_shard + fp32_shard + self._gathered_bytes()

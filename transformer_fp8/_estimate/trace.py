@@ -29,11 +29,15 @@ class Trace(NamedTuple):
 def trace(step: Callable[[], object], card: Card) -> Trace:
     """Of the second call of `step`, since the first may set up scales and caches."""
     tracer = _Tracer(card)
-    with _cuda_choices(), torch.random.fork_rng(devices=[]), torch.enable_grad():
-        with torch_internals.intercepting(tracer.call):
-            step()
-            tracer.start_counting()
-            step()
+    with (
+        _cuda_choices(),
+        torch.random.fork_rng(devices=[]),
+        torch.enable_grad(),
+        torch_internals.intercepting(tracer.call),
+    ):
+        step()
+        tracer.start_counting()
+        step()
     return Trace(dict(tracer.costs), tracer.peak_bytes)
 
 
