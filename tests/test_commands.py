@@ -1,5 +1,6 @@
 """`transformer-fp8 compare` and `bench`. No test here looks at a speed."""
 
+import functools
 import json
 
 import models
@@ -7,7 +8,14 @@ import pytest
 import torch
 
 from transformer_fp8._bench import harness, output
+from transformer_fp8._bench.estimates import estimates
+from transformer_fp8._bench.models import blocks
+from transformer_fp8._bench.published import published
 from transformer_fp8._cli import main
+from transformer_fp8._estimate.cards import CARDS
+
+# The optional packages that the tests install.
+INSTALLED = ("transformers", "peft", "matplotlib")
 
 
 @pytest.fixture
@@ -42,6 +50,7 @@ def test_compare_exits_with_1_on_a_finding(tmp_path, capsys):
         (["compare", "{model}", "--tokens=1"], "1 tokens"),
         (["bench", "linaer"], "'linaer'"),
         (["bench", "--shape=3x4"], "'3x4'"),
+        (["bench", "--card=A100"], "'A100'"),
         (["bench", "--plot=plot.doc"], "'plot.doc'"),
     ],
 )
@@ -69,16 +78,70 @@ def test_bench_refuses_a_shape_over_the_limit_before_it_times_any(capsys, shape,
     )
 
 
-def test_bench_runs_every_suite(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("transformer_fp8._bench.rivals.installed", lambda name: name != "torchao")
+@pytest.fixture
+def _quick_rivals(monkeypatch):
+    """Blocks are traced for the compiler, but no code is generated."""
+    monkeypatch.setattr("transformer_fp8._bench.rivals.installed", lambda name: name in INSTALLED)
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+
+
+@pytest.mark.usefixtures("_quick_rivals")
+def test_bench_runs_every_suite(tmp_path, capsys):
     plot = tmp_path / "plot.png"
     assert main(["bench", "--quick", "--rounds=2", "--json", "--device=cpu", f"--plot={plot}"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert len({result["suite"] for result in report["results"]}) == 11
+    assert len({result["suite"] for result in report["results"]}) == 13
     assert "break_even" in report
     assert plot.read_bytes().startswith(b"\x89PNG")
     for result in report["results"]:
         assert len(output.text(result).splitlines()) == 3 + len(result["rows"])
+        assert not any("failed" in row or "estimated_ms" in row for row in result["rows"])
+    with_lora = {r["suite"] for r in report["results"] if r["title"].startswith("LoRA")}
+    assert with_lora == {"blocks", "training", "saved"}
+
+
+@pytest.mark.usefixtures("_quick_rivals")
+def test_bench_prints_the_estimate_and_its_rates_beside_the_time(capsys):
+    assert main(["bench", "--shape=32x48x64", "--quick", "--rounds=1", "--card=h200"]) == 0
+    printed = capsys.readouterr().out
+    for words in ("H200", "1300 TFLOP/s", "median ms  estimated ms"):
+        assert words in printed
+
+
+def test_bench_keeps_its_times_if_the_estimate_fails(capsys, monkeypatch):
+    monkeypatch.setattr("transformer_fp8._bench.rivals.installed", lambda name: False)
+    monkeypatch.setattr("transformer_fp8._bench.estimates.trace", lambda *_: 1 / 0)
+    assert main(["bench", "--shape=32x48x64", "--quick", "--rounds=1", "--card=H100"]) == 0
+    printed = capsys.readouterr().out
+    assert "median ms" in printed
+    assert "There is no estimate: ZeroDivisionError" in printed
+
+
+@pytest.mark.usefixtures("_quick_rivals")
+@pytest.mark.parametrize(
+    ("suite", "title", "flops"),
+    [
+        (published, "8 x 2048 tokens, hidden 4096, MLP 16384", 6 * 16384 * 12 * 4096**2),
+        # Llama-3-8B has 218,103,808 weights in the linear layers of a block.
+        (blocks, "two Llama 3 blocks, hidden 4096, 8192 tokens", 6 * 8192 * 2 * 218_103_808),
+    ],
+    ids=["published", "blocks"],
+)
+def test_a_cards_cases_run_when_tiny_and_are_priced_at_full_size(suite, title, flops):
+    cpu, cuda = torch.device("cpu"), torch.device("cuda")
+    tiny = harness.Machine(cpu, torch.bfloat16, 1, shrink=128, stands_for=cuda)
+    tiny.flops = tiny.bandwidth = 1
+    raced = [tiny.race(case) for case in suite(tiny)]
+    assert all(row.get("median_ms") for rows in raced for row in rows)
+
+    priced = estimates(suite, harness.Machine(cuda, torch.bfloat16, 1), CARDS["H100"])
+    for rows, (name, times) in zip(raced, priced.items(), strict=True):
+        assert title in name
+        assert times.keys() == {row["name"] for row in rows if "compiled" not in row["name"]}
+    # No step beats its products, and they are most of it.
+    stock, *ours = next(iter(priced.values())).values()
+    assert 1 < stock / (1e3 * flops / 680e12) < 2
+    assert all(1e3 * flops / 1300e12 < ms < stock for ms in ours)
 
 
 def test_a_race_counts_peak_memory_and_survives_a_rival_that_fails():

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 from backends import ROOT
 
+from transformer_fp8._cli import bench
+
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="CUDA machines run Linux")
 sys.path.append(str(ROOT / "tools"))
 
@@ -72,6 +74,11 @@ def test_both_stages_leave_at_most_eight_files_and_one_summary(card, tmp_path):
     assert {(words[0], words[-1]) for words in sanitized} == {
         (f"--tool={name}check", "uncached=1") for name in ("mem", "race", "sync", "init")
     }
+
+
+def test_the_command_knows_every_suite_and_a_stage_ends_within_nine_minutes():
+    assert set(gpu_checks.SUITES) <= set(bench._SUITES)
+    assert gpu_checks.SUITE_SECONDS < gpu_checks.STAGE_SECONDS < 9 * 60
 
 
 def test_named_steps_run_alone_and_a_failure_fails_the_script(card, tmp_path):
