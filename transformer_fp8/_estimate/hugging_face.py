@@ -102,10 +102,10 @@ def _class_of(config: Any) -> Any:
     import transformers
 
     names = config.architectures or _predicting_classes(config)
-    kind = getattr(transformers, names[0], None) if names else None
+    kind: Any = getattr(transformers, names[0], None) if names else None
     if not names:
         kind = transformers.MODEL_MAPPING[type(config)]
-    elif not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+    elif transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
         raise CannotEstimate(f"transformers has no model class {names[0]!r}")
     if kind.main_input_name not in ("input_ids", "pixel_values"):
         raise CannotEstimate(
