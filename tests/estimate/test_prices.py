@@ -164,6 +164,11 @@ def test_a_product_runs_at_the_fp8_rate_and_a_ragged_one_is_copied_out():
     assert ragged["unpadding"].bytes == 4 * ROWS * 1001
 
 
+def test_delayed_state_costs_no_kernel_of_its_own():
+    costs = forward(te.DelayedScaling(), "H100")
+    assert costs.keys() == {"cast, plain", "product, FP8"}
+
+
 def test_the_peak_counts_what_is_live_together():
     def work():
         first = meta(1000)

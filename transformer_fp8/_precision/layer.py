@@ -103,7 +103,7 @@ class LayerPrecision:
         if setting.calibrating:
             recording = Recording.CALIBRATING
         if input.is_meta or (not compiling and torch_internals.making_fake_tensors()):
-            records = input.new_empty(state.products * ROLES, RECORD_SIZE).float()
+            records = input.new_empty(state.products * ROLES, RECORD_SIZE, dtype=torch.float32)
             return Call(recipe, plan, recording, list(records))
 
         # Evaluation and calibration, which one rank may do alone, leave the group as it is.
