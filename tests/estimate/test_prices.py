@@ -56,6 +56,15 @@ def test_a_stock_product_takes_its_flops_and_an_addition_its_bytes():
     assert priced(lambda: left.t()[1:].unsqueeze(0)) == {}
 
 
+@pytest.mark.parametrize(
+    "view", [lambda x: x.unsafe_split(2), lambda x: x.unsafe_split_with_sizes([1, 3])]
+)
+def test_a_view_that_hides_from_autograd_is_free_too(view):
+    values = torch.empty(4, 8)
+    assert view(values)[0].data_ptr() == values.data_ptr()
+    assert priced(lambda: view(meta(4, 8))) == {}
+
+
 def test_attention_is_one_fused_kernel_and_a_causal_one_does_half():
     query = meta(2, 8, 1024, 64)
     attend = torch.nn.functional.scaled_dot_product_attention

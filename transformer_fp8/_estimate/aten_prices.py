@@ -40,7 +40,9 @@ _MATRICES = {
     "baddbmm": ("batch1", "batch2"),
 }
 _NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-_NO_KERNEL |= {"_unsafe_view", "lift_fresh", "scalar_tensor", "resize", "set"}
+_NO_KERNEL |= {"lift_fresh", "scalar_tensor", "resize", "set"}
+# Views whose schemas do not say so.
+_NO_KERNEL |= {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 # These take no more than a shape from `self`, or one value from each of its rows.
 _SELF_UNREAD = {"copy", "fill", "zero", "bernoulli", "normal", "uniform"}
 _SELF_UNREAD |= {"zeros_like", "ones_like", "full_like", "rand_like", "randn_like"}
