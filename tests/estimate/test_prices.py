@@ -93,12 +93,21 @@ def test_parts_cost_a_copy_only_if_a_cast_cannot_read_them_in_place(widths, join
     assert cost.bytes == about((5 + 4 * joined) * ROWS * 1024)
 
 
-def test_the_halves_of_a_gated_gradient_each_read_what_they_need():
+@pytest.mark.parametrize(("activation", "launches", "read"), [("silu", 2, 6), ("relu", 4, 6 + 4)])
+def test_the_halves_of_a_common_gated_gradient_share_one_read(activation, launches, read):
     input, grad, stored = meta(ROWS, 2 * COLS), meta(ROWS, COLS), meta(4, dtype=torch.float32)
-    producer = [Producer.ACTIVATION_GRAD, ACTIVATIONS.index("silu"), 1, 0, 0, 1]
+    producer = [Producer.ACTIVATION_GRAD, ACTIVATIONS.index(activation), 1, 0, 0, 1]
     options = stored, stored, True, True, None, producer, grad
     cost = whole(lambda: ops.cast_halves([input], rule(ScaleSource.GUARDED), *options))
-    assert (cost.launches, cost.bytes) == (4, about((6 + 4 + 4) * VALUES))
+    assert (cost.launches, cost.bytes) == (launches, about((read + 4) * VALUES))
+
+
+@pytest.mark.parametrize(("cols", "seconds"), [(COLS, 4 / (0.88 * COPY)), (COLS - 1, 35 / 20e12)])
+def test_a_gelu_cast_is_bound_by_memory_in_whole_packets_and_else_by_instructions(cols, seconds):
+    input, stored = meta(ROWS, cols), meta(4, dtype=torch.float32)
+    options = {"transposed": True, "producer": [Producer.ACTIVATION]}
+    cost = whole(lambda: ops.cast([input], rule(ScaleSource.GUARDED), stored, **options))
+    assert cost.busy_seconds == about(seconds * VALUES)
 
 
 def test_the_small_kernels_read_and_write_each_tensor_once():

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from transformer_fp8._core.specs import Grain, Producer, ScaleSource
+import torch
+
+from transformer_fp8._core.specs import ACTIVATIONS, Grain, Producer, ScaleSource
 from transformer_fp8._estimate import kernel_figures as figures
 from transformer_fp8._estimate.aten_prices import Arguments
 from transformer_fp8._estimate.cards import Card
@@ -73,14 +75,29 @@ def _source(arguments: Arguments, half: int | None = None) -> _Source:
     if half == _VALUE_HALF:  # its gradient does not depend on the value
         read -= bytes_in(parts) // 2
     words = "plain" if kind == Producer.IDENTITY else kind.name.lower().replace("_", " ")
-    return _Source(words, read, rows, cols, figures.CAST_INSTRUCTIONS[kind, gated])
+    return _Source(words, read, rows, cols, figures.GENERAL_INSTRUCTIONS[kind, gated])
+
+
+def _aligned_instructions(arguments: Arguments) -> figures.Instructions | None:
+    """None unless cast_aligned.cu has a kernel for this source."""
+    fields, parts = _ProducerFields(*arguments["producer"]), arguments["input"]
+    kind = Producer(fields.kind)
+    activates = kind in (Producer.ACTIVATION, Producer.ACTIVATION_GRAD)
+    gated = activates and bool(fields.gated)
+    dtypes = (torch.bfloat16, torch.float16) if kind == Producer.IDENTITY else (torch.bfloat16,)
+    width = sum(part.shape[1] for part in (parts if fields.side_by_side else parts[:1]))
+    if parts[0].dtype not in dtypes or width % (figures.ALIGNMENT * (2 if gated else 1)):
+        return None
+    activation = ACTIVATIONS[fields.activation] if activates else None
+    return figures.ALIGNED_INSTRUCTIONS.get((kind, activation, gated))
 
 
 def _cast_passes(
     source: _Source, arguments: Arguments, result: Any, card: Card, measures_first: bool
 ) -> Cost:
     elements, counts = source.rows * source.cols, source.instructions
-    measuring = one_pass(source.bytes, card, elements * counts.measuring, launches=0)
+    summing = 0 if arguments["sums"] is None else counts.summing
+    measuring = one_pass(source.bytes, card, elements * (counts.measuring + summing), launches=0)
     if not (arguments["data"] or arguments["transposed"]):
         return measuring
     moved = source.bytes + bytes_in(result)
@@ -88,7 +105,9 @@ def _cast_passes(
         moved += partial_sums(math.ceil(source.rows / figures.CAST_STRIP_ROWS), source.cols)
     # A block's scales come from the tile in hand, which is gone over twice but read once.
     in_blocks = arguments.get("grain", Grain.TENSOR) not in (Grain.TENSOR, Grain.ROW)
-    each = counts.writing + (counts.measuring if in_blocks else 0)
+    each = (
+        counts.writing + (counts.measuring if in_blocks else 0) + (0 if measures_first else summing)
+    )
     writing = one_pass(moved, card, elements * each, launches=0)
     return writing.plus(measuring) if measures_first else writing
 
@@ -102,10 +121,17 @@ def _with_one_scale(source: _Source, arguments: Arguments, result: Any, card: Ca
 
 
 def cast(name: str, arguments: Arguments, result: Any, card: Card) -> Priced:
-    return _with_one_scale(_source(arguments), arguments, result, card)
+    source, aligned = _source(arguments), _aligned_instructions(arguments)
+    if aligned and _ProducerFields(*arguments["producer"]).half == _BOTH_HALVES:
+        source = source._replace(instructions=aligned)
+    return _with_one_scale(source, arguments, result, card)
 
 
 def cast_halves(name: str, arguments: Arguments, result: Any, card: Card) -> Priced:
+    if aligned := _aligned_instructions(arguments):  # one thread makes both
+        source = _source(arguments, _BOTH_HALVES)._replace(instructions=aligned)
+        yield from _with_one_scale(source, arguments, result, card)
+        return
     middle = len(result) // 2
     for half, outputs in ((_GATE_HALF, result[:middle]), (_VALUE_HALF, result[middle:])):
         yield from _with_one_scale(_source(arguments, half), arguments, outputs, card)

@@ -12,10 +12,25 @@ class Instructions(NamedTuple):
 
     measuring: float
     writing: float
+    summing: float = 0  # more, in the first pass of a cast that adds up its columns
 
 
-# By producer, and whether the activation is gated.
-CAST_INSTRUCTIONS = {
+# The kernels of cast_aligned.cu, as tools/sass_counts.py counts them. By producer, activation, and
+# whether that is gated.
+ALIGNED_INSTRUCTIONS = {
+    (Producer.IDENTITY, None, False): Instructions(4.5, 8.9, 2.5),
+    (Producer.NORM, None, False): Instructions(10.0, 14.6),
+    (Producer.ACTIVATION, "gelu", False): Instructions(12.5, 16.4),
+    (Producer.ACTIVATION, "gelu_exact", False): Instructions(20.5, 24.5),
+    (Producer.ACTIVATION, "gelu", True): Instructions(15.3, 19.6),
+    (Producer.ACTIVATION, "silu", True): Instructions(12.2, 16.5),
+    (Producer.ACTIVATION_GRAD, "gelu", False): Instructions(20.3, 24.5, 2.6),
+    (Producer.ACTIVATION_GRAD, "gelu_exact", False): Instructions(23.2, 27.5, 2.3),
+    (Producer.ACTIVATION_GRAD, "gelu", True): Instructions(13.0, 17.2, 2.1),
+    (Producer.ACTIVATION_GRAD, "silu", True): Instructions(10.6, 14.7, 2.1),
+}
+# Every other cast, by producer and gating: the general kernel's usual way, for GELU and SwiGLU.
+GENERAL_INSTRUCTIONS = {
     (Producer.IDENTITY, False): Instructions(9, 16),
     (Producer.NORM, False): Instructions(19, 26),
     (Producer.ACTIVATION, False): Instructions(28, 35),
