@@ -1,10 +1,30 @@
 #include "layers/low_rank.h"
 
+#include <ATen/SavedTensorHooks.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+
 namespace tfp8::layers {
 namespace {
 
+bool cpu_multiplies_bf16() {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
 // Most CPUs multiply 16-bit matrices many times slower than they widen them.
-bool widens(const Tensor& tensor) { return tensor.is_cpu() && tensor.element_size() == 2; }
+bool widens(const Tensor& tensor) {
+  const bool native = tensor.scalar_type() == at::kBFloat16 && cpu_multiplies_bf16();
+  return tensor.is_cpu() && tensor.element_size() == 2 && !native;
+}
+
+// Selective checkpointing keeps an operator's output, and hands it out again when it recomputes.
+bool outputs_may_be_kept() {
+  return c10::impl::TorchDispatchModeTLS::stack_len() > 0 &&
+         at::SavedTensorDefaultHooks::get_hooks().has_value();
+}
 
 Tensor multiplied(const Tensor& left, const Tensor& right) {
   if (!widens(left)) return left.mm(right);
@@ -31,8 +51,15 @@ void LowRankBranch::start(const Tensor& input) {
   narrow = multiplied(kept, rounded(down, input.scalar_type()).t());
 }
 
-void LowRankBranch::add_to(const Tensor& output) const {
-  add_product(output, narrow, rounded(up, narrow.scalar_type()).t(), scale);
+void LowRankBranch::add_to(Tensor& output) const {
+  const Tensor wide = rounded(up, narrow.scalar_type()).t();
+  if (!outputs_may_be_kept()) return add_product(output, narrow, wide, scale);
+  if (widens(narrow) || output.scalar_type() != narrow.scalar_type()) {
+    const Tensor term = narrow.to(at::kFloat).mm(wide.to(at::kFloat));
+    output = output.add(term, scale).to(output.scalar_type());
+  } else {
+    output = output.addmm(narrow, wide, 1, scale);
+  }
 }
 
 void LowRankBranch::backward(const Tensor& grad, const Tensor& input, const Tensor& input_grad,

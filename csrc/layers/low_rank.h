@@ -15,7 +15,7 @@ struct LowRankBranch {
 
   // Everything that the backward pass reads exists after `start`.
   void start(const Tensor& input);
-  void add_to(const Tensor& output) const;
+  void add_to(Tensor& output) const;
 
   // Sets out[0] and out[1], and adds to `input_grad` if that is defined. `input` is read only for
   // `needs_down`.

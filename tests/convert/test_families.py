@@ -36,8 +36,7 @@ def test_the_fused_path_computes_what_the_model_does(name):
     linear_attentions = 1 if name.startswith("qwen3_5") else 0
     assert calls["layer"] == 2 * blocks - linear_attentions
     assert bool(calls["rotary_by_tables"]) == (name not in WITHOUT_ROTARY)
-    refusals = [line for line in te.summary(model).splitlines() if line.startswith("Not fused")]
-    assert [line for line in refusals if "Gated" not in line] == []
+    assert "Not fused" not in te.summary(model)
 
 
 @pytest.mark.parametrize("name", families.CAUSAL | families.VISION_LANGUAGE)

@@ -1,6 +1,8 @@
 """Fused blocks beside the other features, and beside other people's hooks and patches."""
 
+import contextlib
 import copy
+import functools
 import gc
 import inspect
 import weakref
@@ -108,6 +110,7 @@ def test_hugging_faces_output_capturing_works_and_leaves_fusion_on():
 
 
 def _scaled(function):
+    @functools.wraps(function, updated=())
     def patched(*args, **kwargs):
         output = function(*args, **kwargs)
         return (2 * output[0], *output[1:]) if isinstance(output, tuple) else 2 * output
@@ -126,6 +129,7 @@ def _scaled(function):
         (llama.LlamaDecoderLayer, "forward"),
         (type(transformers.activations.ACT2FN["silu"]), "forward"),
         (llama, "apply_rotary_pos_emb"),
+        (llama, "rotate_half"),
     ],
 )
 def test_patched_code_is_honoured(owner, name, before_convert, monkeypatch):
@@ -138,6 +142,46 @@ def test_patched_code_is_honoured(owner, name, before_convert, monkeypatch):
         te.convert(model, families.EXACT)
     assert_same(model, stock)
     assert "Not fused" in te.summary(model)
+
+
+@pytest.mark.parametrize(
+    ("name", "path"),
+    [
+        *(("llama", path) for path in ("mlp", "self_attn", "input_layernorm", "mlp.up_proj")),
+        *(("gpt2", path) for path in ("ln_1", "attn.c_attn")),
+    ],
+)
+def test_a_patch_of_the_class_that_a_converted_module_has_is_called(name, path, monkeypatch):
+    model, seen = te.convert(models.tiny(name)), []
+    block = model.transformer.h[0] if name == "gpt2" else model.model.layers[0]
+    module = block.get_submodule(path)
+    forward = type(module).forward
+
+    @functools.wraps(forward)
+    def patched(self, *args, **kwargs):
+        seen.append(self)
+        return forward(self, *args, **kwargs)
+
+    monkeypatch.setattr(type(module), "forward", patched)
+    models.loss_of(model)
+    assert module in seen
+    assert "Not fused" in te.summary(model)
+
+
+def test_an_attention_function_of_the_users_can_tell_which_module_it_has(monkeypatch):
+    model, seen = te.convert(models.tiny(attn_implementation="eager")), []
+    places = {block.self_attn: place for place, block in enumerate(model.model.layers)}
+    attend = llama.eager_attention_forward
+
+    def noting(module, *args, **kwargs):
+        module.note = "set"
+        seen.append((isinstance(module, llama.LlamaAttention), places[module]))
+        return attend(module, *args, **kwargs)
+
+    monkeypatch.setattr(llama, "eager_attention_forward", noting)
+    assert calls(model) == (4, 2, 1)
+    assert seen == [(True, 0), (True, 1)]
+    assert [attention.note for attention in places] == ["set", "set"]
 
 
 class _ReadsItsNorm(llama.LlamaDecoderLayer):
@@ -235,6 +279,8 @@ def test_a_norm_in_any_model_is_known_by_what_it_does(formula, is_standard):
         (nn.GELU("tanh"), True),
         (torch.nn.functional.silu, True),
         *((kind(), False) for kind in (nn.ReLU6, nn.Mish, nn.LeakyReLU, nn.PReLU)),
+        (nn.Sequential(nn.GELU(), nn.Dropout()).eval(), False),
+        (nn.RReLU(0.0, 1e-3).eval(), False),
     ],
 )
 def test_an_mlp_in_any_model_is_known_by_what_it_does(activation, is_standard):
@@ -244,6 +290,76 @@ def test_an_mlp_in_any_model_is_known_by_what_it_does(activation, is_standard):
     assert relative_error(model(hidden=input), stock(input)) < 1e-5
     assert relative_error(model(input), stock(input)) < 1e-5
     assert inspect.signature(model.forward) == inspect.signature(stock.forward)
+
+
+class _NotesItsOutput(_MLP):
+    def forward(self, x):
+        self.output = self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
+        return self.output
+
+
+class _MayMask(_MLP):
+    def forward(self, x):
+        hidden = self.act_fn(self.gate_proj(x)) * self.up_proj(x)
+        return self.down_proj(hidden * getattr(self, "mask", 1))
+
+
+class _Registered(_MLP):
+    def __init_subclass__(cls):
+        raise ValueError("this name is taken")
+
+
+def _broadcast_gate(activation):
+    mlp = _MLP(activation)
+    mlp.gate_proj = nn.Linear(32, 1)
+    return mlp
+
+
+@pytest.mark.parametrize("build", [_NotesItsOutput, _MayMask, _Registered, _broadcast_gate])
+def test_an_mlp_that_may_do_more_than_a_probe_sees_runs_its_own_code(build):
+    model = te.convert(build(nn.SiLU()))
+    found = families.operators(lambda: model(torch.randn(5, 32)))
+    assert (found["layer"], found["linear"]) == (0, 3)
+
+
+class _ScaledNorm(_Norm):
+    def __init__(self):
+        super().__init__(None)
+        self.scale = 1.0
+
+    def forward(self, x):
+        return self.scale * self.weight * _rms(x, self.eps)
+
+
+def test_settings_that_change_after_convert_are_honoured():
+    stock, input = (
+        reference.randomise(nn.Sequential(_ScaledNorm(), _MLP(nn.GELU()))),
+        torch.randn(5, 32),
+    )
+    model = te.convert(copy.deepcopy(stock), families.EXACT)
+    assert "Not fused" not in te.summary(model)
+    for norm, mlp in (model, stock):
+        norm.scale, mlp.act_fn.approximate = 3.0, "tanh"
+    assert relative_error(model(input), stock(input)) < 1e-6
+    assert te.summary(model).count("changed since convert") == 2
+
+
+@pytest.mark.parametrize("gain", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x, gain, eps: gain * _rms(x.float(), eps).to(x.dtype),
+        lambda x, gain, eps: (gain * _rms(x.float(), eps)).to(x.dtype),
+        lambda x, gain, eps: gain * _rms(x.float(), eps).to(gain.dtype),
+        lambda x, gain, eps: gain * _rms(x.float(), eps),
+    ],
+)
+def test_a_fused_norm_gives_the_dtype_that_its_own_code_does(formula, dtype, gain, each_device):
+    stock, input = _Norm(formula).to(gain), torch.randn(5, 32, dtype=dtype)
+    norm, _ = te.convert(nn.Sequential(copy.deepcopy(stock), nn.Linear(32, 32)))
+    with torch.autocast(each_device, torch.bfloat16):
+        assert norm(input).dtype == stock(input).dtype
 
 
 def test_a_model_that_the_table_does_not_name_is_fused_where_it_is_standard():
@@ -312,6 +428,23 @@ def test_recomputation_repeats_the_path_of_the_forward_pass(name, reentrant):
         loss = loss + models.loss_of(model, 2)
         with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
             loss.backward()
+        grads.append(torch.cat([p.grad.flatten() for p in model.parameters()]))
+    assert relative_error(*grads) < 1e-6
+
+
+@pytest.mark.parametrize("hooked_first", [True, False])
+def test_two_passes_that_differ_in_their_hooks_are_each_recomputed_as_they_ran(hooked_first):
+    grads = []
+    for recomputed in (False, True):
+        model, loss = te.convert(models.tiny()), 0
+        if recomputed:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        for hooked in (hooked_first, not hooked_first):
+            with contextlib.ExitStack() as stack:
+                for module in model.model.layers[0].modules() if hooked else ():
+                    stack.enter_context(module.register_forward_hook(lambda *_: None))
+                loss = loss + models.loss_of(model, hooked)
+        loss.backward()
         grads.append(torch.cat([p.grad.flatten() for p in model.parameters()]))
     assert relative_error(*grads) < 1e-6
 

@@ -1,6 +1,7 @@
 """PEFT's adapters in fused blocks, against PEFT's own code."""
 
 import copy
+import functools
 import math
 
 import families
@@ -10,6 +11,7 @@ import pytest
 import seeds
 import torch
 from oracle import relative_error
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import transformer_fp8 as te
 
@@ -84,7 +86,7 @@ def test_adapters_added_after_convert_and_several_disabled_or_merged_ones_stay_f
     ("config", "reason"),
     [
         (lora(use_dora=True), "an adapter of the kind DoraLinearVariant"),
-        (peft.IA3Config(init_ia3_weights=False), "an adapter of the kind peft.tuners.ia3"),
+        (peft.IA3Config(init_ia3_weights=False), "an adapter of the kind ia3"),
     ],
 )
 def test_other_adapters_take_the_unfused_path_and_summary_says_so(config, reason):
@@ -134,6 +136,17 @@ def test_training_moves_the_adapters_as_pefts_own_run_does(recipe, frozen):
         assert relative_error(fused[name], move) < 0.5, name
     errors = [sum(relative_error(x[name], expected[name]) for name in x) for x in (fused, plain)]
     assert errors[0] < 1.1 * errors[1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_selective_checkpointing_may_keep_a_product_that_an_adapter_adds_to(dtype):
+    kept = [torch.ops.transformer_fp8.product.default, torch.ops.aten.mm.default]
+    contexts = functools.partial(create_selective_checkpoint_contexts, kept)
+    model = te.convert(adapted(dtype=dtype)).train()
+    inputs = {"input_ids": models.tokens(), "use_cache": False}
+    expected = families.results(model, inputs)
+    model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+    torch.testing.assert_close(families.results(model, inputs), expected, rtol=0, atol=0)
 
 
 def test_an_adapted_model_compiles_whole():

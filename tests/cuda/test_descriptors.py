@@ -264,12 +264,19 @@ def test_the_six_products_of_a_fused_mlp(recipe):
 
 
 @pytest.mark.parametrize("recipe", [te.Float8CurrentScaling(), te.DelayedScaling()], ids=repr)
-def test_the_twelve_products_of_a_fused_llama_block(recipe):
+def test_the_products_of_a_fused_llama_block(recipe):
     sizes = {"hidden_size": INPUTS, "intermediate_size": OUTPUTS, "num_hidden_layers": 1}
     model = te.convert(models.tiny(**sizes).bfloat16(), recipe, fuse=True)
     batch = models.tokens(shape=(1, TOKENS))
     with host_products() as products:
         model(batch, labels=batch).loss.backward()
     # Four query heads and two each of keys and values, all of width 8.
-    qkv, out = PER_TENSOR.step(outputs=64), PER_TENSOR.step(inputs=32, outputs=INPUTS)
-    assert products == [qkv[0], out[0], *gated_mlp(PER_TENSOR, UNSET), *out[1:], *qkv[1:]]
+    sizes = [(INPUTS, 32), (INPUTS, 16), (INPUTS, 16), (32, INPUTS)]
+    sizes += [(INPUTS, OUTPUTS), (INPUTS, OUTPUTS), (OUTPUTS, INPUTS)]
+    q, k, v, out, gate, up, down = sizes
+    expected = [PER_TENSOR.fprop(*size) for size in sizes]
+    for sharing_an_input in ([down], [gate, up], [out], [q, k, v]):
+        for place, size in enumerate(sharing_an_input):
+            # All but the first add their input gradient to it.
+            expected += [PER_TENSOR.dgrad(*size, beta=min(place, 1)), PER_TENSOR.wgrad(*size)]
+    assert products == expected

@@ -30,6 +30,7 @@ def combined(stock: Any, ours: type) -> type:
     namespace["_fp8_stock"] = stock
     if hasattr(ours, "forward"):
         namespace["forward"] = _with_signature_of(stock.forward, ours.forward)
+        namespace["_fp8_forward"] = staticmethod(namespace["forward"])  # to notice a patch
     return type(stock.__name__, (ours, stock), namespace)
 
 

@@ -116,7 +116,8 @@ def _compare(
         runs.relative(rounded.output, exact.output)  # type: ignore[arg-type]
         if comparable and rounded.output.shape == exact.output.shape  # type: ignore[union-attr]
         else None,
-        *(None if run.loss is None else float(run.loss) for run in (exact, rounded)),
+        None if exact.loss is None else float(exact.loss),
+        None if rounded.loss is None else float(rounded.loss),
         fused_modules=fused_modules,
     )
 

@@ -58,7 +58,8 @@ def _random_states(devices: list[torch.device]) -> list[Tensor]:
 
 def switches(model: nn.Module) -> list[Switch]:
     """Those of its fused paths."""
-    return [module._fp8_switch for module in model.modules() if isinstance(module, Fused)]
+    fused = (module for module in model.modules() if isinstance(module, Fused))
+    return [module._fp8_switch for module in fused if module._fp8_fusion is not None]
 
 
 @contextlib.contextmanager

@@ -30,3 +30,4 @@ class Conv1D(Fp8Module, pytorch_utils.Conv1D):
 
 
 Conv1D.__module__ = "transformer_fp8._stored"  # where pickles find it
+UNPATCHED_FORWARD = Conv1D.forward

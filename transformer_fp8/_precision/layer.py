@@ -77,7 +77,7 @@ class LayerPrecision:
         compiling = torch.compiler.is_compiling()
         if compiling:
             tracing.prepare_layer(None if self.recipe is None else self.recipe._plan.encoded)
-        setting = regions.current() if compiling else self.log.setting_for_call()
+        setting = regions.current() if compiling else self.log.setting_for_call(regions.innermost())
         if setting is None:
             if self.recipe is None or not (training or self.fp8_eval):
                 return None

@@ -20,7 +20,6 @@ from typing import NamedTuple
 
 from transformer_fp8._core import torch_internals
 from transformer_fp8._core.extension import native
-from transformer_fp8._precision import regions
 from transformer_fp8._precision.regions import Region, Setting
 
 _LOGGED_RUNS, _LOGGED_OTHER_RUNS = 1024, 64
@@ -135,8 +134,9 @@ class CallLog:
     def __bool__(self) -> bool:
         return self._called
 
-    def setting_for_call(self) -> Setting | None:
-        region, setting = regions.innermost(), None
+    def setting_for_call(self, region: Region | None) -> Setting | None:
+        """For a call made in `region`: its setting, or that of the call which it repeats."""
+        setting = None
         if region is not None:
             region.used = True
             setting = region.setting

@@ -51,7 +51,7 @@ def _candidates(model: nn.Module) -> Iterator[_Candidate]:
             continue
         for part in module.children():
             if id(part) not in wide and (isinstance(part, FusedNorm) or FusedNorm._could_be(part)):
-                yield _Candidate(part, FusedNorm, _ANY_FAMILY, "norm")
+                yield _Candidate(part, FusedNorm, _ANY_FAMILY, "norm", is_expected=False)
         if _is_wrapper(module):
             continue
         for mixin in (FusedMLP, FusedFeedForward):
@@ -73,6 +73,15 @@ def _is_wrapper(module: nn.Module) -> bool:
     return type(module).__getattr__ is not nn.Module.__getattr__
 
 
+def _counts_its_subclasses(stock: type) -> bool:
+    """A registry of classes by name would take ours for the stock one, or refuse it."""
+    return any(
+        "__init_subclass__" in vars(base)
+        and base.__module__.partition(".")[0] not in ("builtins", "typing", "torch", "transformers")
+        for base in stock.__mro__
+    )
+
+
 def _stock_class(module: Any) -> Any:
     return module._fp8_stock if isinstance(module, Fused) else type(module)
 
@@ -92,11 +101,13 @@ def fuse(model: nn.Module, fp8_eval: bool) -> None:
         if id(module) in fused or classes.has_foreign_forward(module):
             continue
         stock = _stock_class(module)
+        if _counts_its_subclasses(stock):
+            continue
         if (fusion := mixin._recognise(module, stock, family)) is not None:
             _install(module, mixin, family, fusion, fp8_eval)
             fused.add(id(module))
             mixins[stock] = mixin
-        elif is_expected and mixin is not FusedNorm and _is_listed(stock):
+        elif is_expected and _is_listed(stock):
             warn_once(
                 f"the code of {stock.__name__} is not what this release knows, so the {part} is "
                 "not fused. It still runs in FP8, more slowly."

@@ -6,21 +6,24 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from transformer_fp8._convert import record
 from transformer_fp8._core import torch_internals
 from transformer_fp8._precision.switch import Switch
 
-CHANGED = "its code has changed since convert"
+CHANGED = "its code or settings have changed since convert"
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_PLAIN = (bool, int, float, str, type(None))
 
 # What is fused or not, and if not, why.
 Status = tuple[str, str | None]
+Settings = tuple[tuple[str, Any], ...]
 
 
 class Fused:
     _fp8_stock: Any  # the class behind
+    _fp8_forward: Any  # this class's, before any patch
     _fp8_switch: Switch
     _fp8_fusion: Any = None  # what `_recognise` found. With None, the module is as stock.
 
@@ -44,7 +47,8 @@ class Fused:
         return self._fp8_fusion is not None and self._fp8_switch.is_on(module.training)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = dict(super().__getstate__())  # type: ignore[misc]
+        stock: Any = super()
+        state = dict(stock.__getstate__())
         _drop_ours(state)
         return state
 
@@ -77,6 +81,40 @@ class StandIn:
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._stands_for, name, value)
+
+    # A user's attention function is given it as its module, and may test its class or look it up.
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return type(self._stands_for)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._stands_for
+
+    def __hash__(self) -> int:
+        return hash(self._stands_for)
+
+
+def is_patched(module: Fused) -> bool:
+    """Whether the class that we made has since been given another forward."""
+    kind: Any = type(module)
+    return kind.forward is not kind._fp8_forward
+
+
+def settings_of(module: object, *others: str) -> Settings:
+    """The plain attributes, which a probe's findings depend on, but for `others`."""
+    attributes = vars(module) if isinstance(module, nn.Module) else {}
+    return tuple(
+        (name, value)
+        for name, value in attributes.items()
+        if isinstance(value, _PLAIN)
+        and not name.startswith("_")
+        and name not in ("training", *others)
+    )
+
+
+def still_has(module: object, settings: Settings) -> bool:
+    return all(getattr(module, name, None) == value for name, value in settings)
 
 
 def child(module: Any, path: str) -> Any:

@@ -17,6 +17,7 @@ from transformer_fp8._integrations.fusion.base import (
     Status,
     child,
     is_ordinary,
+    is_patched,
     watcher,
 )
 from transformer_fp8._integrations.fusion.mlp import FusedMLP
@@ -88,6 +89,8 @@ class FusedBranches(Fused):
         harmless = len(_capturing_hooks(reader)) if isinstance(reader, FusedAttention) else 0
         if torch_internals.is_watched(reader, harmless):
             return f"{branch.reader} has hooks"
+        if is_patched(reader):
+            return f"the forward of {branch.reader} has been replaced"
         return watcher([(branch.norm, child(self, branch.norm))])
 
     def _fp8_status(self) -> list[Status]:
@@ -119,8 +122,8 @@ class FusedBranches(Fused):
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             if args and is_ordinary(args[0]):
                 args = (Stream(args[0]), *args[1:])
-            elif is_ordinary(hidden := kwargs.get(fusion.flow.argument)):
-                kwargs[fusion.flow.argument] = Stream(hidden)
+            elif is_ordinary(kwargs.get(fusion.flow.argument)):
+                kwargs[fusion.flow.argument] = Stream(kwargs[fusion.flow.argument])
         output = stock(StandIn(self, replaced), *args, **kwargs)
         if type(output) is tuple:
             return tuple(placeholders.real(item) for item in output)

@@ -38,6 +38,12 @@ class Family(NamedTuple):
 MLPS = (
     MlpLayout(("gate_proj", "up_proj"), "act_fn", "down_proj", gated=True),
     MlpLayout(("gate_up_proj",), "activation_fn", "down_proj", gated=True),
+    MlpLayout(("gate_proj", "up_proj"), "activation_fn", "down_proj", gated=True),
+    MlpLayout(("w1", "w3"), "act_fn", "w2", gated=True),
+    MlpLayout(("input_linear",), "activation", "output_linear", gated=True),
+    MlpLayout(("dense_h_to_4h",), "act", "dense_4h_to_h", gated=False),
+    MlpLayout(("fc_in",), "act", "fc_out", gated=False, dropout="dropout"),
+    MlpLayout(("c_fc",), "gelu", "c_proj", gated=False, dropout="dropout"),
     MlpLayout(("up_proj",), "act_fn", "down_proj", gated=False),
     MlpLayout(("c_fc",), "act", "c_proj", gated=False, dropout="dropout"),
     MlpLayout(("fc1",), "activation_fn", "fc2", gated=False),

@@ -113,14 +113,19 @@ class _Reader:
         return all(n in harmless for n in ast.walk(function) if self.child_name(n) in replaced)
 
 
-def _definition(forward: Any) -> ast.FunctionDef | None:
-    while hasattr(forward, "__wrapped__"):
-        home = getattr(forward, "__globals__", {}).get("__name__", "")
+def unwrapped(function: Any) -> Any:
+    """The function inside its decorators, or None if one of them might do anything."""
+    while hasattr(function, "__wrapped__"):
+        home = getattr(function, "__globals__", {}).get("__name__", "")
         if not home.startswith(_TRUSTED_WRAPPERS):
             return None
-        forward = forward.__wrapped__
+        function = function.__wrapped__
+    return function if inspect.isfunction(function) else None
+
+
+def _definition(forward: Any) -> ast.FunctionDef | None:
     try:
-        (definition,) = ast.parse(textwrap.dedent(inspect.getsource(forward))).body
+        (definition,) = ast.parse(textwrap.dedent(inspect.getsource(unwrapped(forward)))).body
     except (OSError, TypeError, SyntaxError, ValueError):
         return None
     return definition if isinstance(definition, ast.FunctionDef) else None

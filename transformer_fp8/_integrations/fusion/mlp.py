@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,13 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from transformer_fp8._core.activations import IN_PYTORCH
-from transformer_fp8._integrations.fusion import families, placeholders, probes, projections
+from transformer_fp8._integrations.fusion import families, flow, placeholders, probes, projections
 from transformer_fp8._integrations.fusion.base import (
     CHANGED,
     Fused,
+    Settings,
     Status,
     child,
     is_ordinary,
+    settings_of,
+    still_has,
     watcher,
 )
 from transformer_fp8._integrations.fusion.families import MlpLayout
@@ -32,6 +34,7 @@ class _Fusion(NamedTuple):
     method: Any
     # The activation, and the modules between this one and its layers: path, object, forward.
     bypassed: tuple[tuple[str, Any, Any], ...]
+    activation_settings: Settings
 
 
 def _paths(layout: MlpLayout) -> list[str]:
@@ -43,12 +46,24 @@ def _holders(layout: MlpLayout) -> list[str]:
     return sorted({path.rpartition(".")[0] for path in _paths(layout)} - {""})
 
 
-def _reads_only_children(module: Any, method: Any, names: set[str]) -> bool:
-    """Anything else that it read, such as a flag or a limit, could change after the probe."""
-    code = getattr(inspect.unwrap(method), "__code__", None)
-    others = {name for name in getattr(code, "co_names", ()) if name not in names}
-    held = {*vars(module), *module._modules, *module._parameters, *module._buffers}
-    return code is not None and others.isdisjoint(held)
+def _only_calls(method: Any, children: set[str]) -> bool:
+    """A flag that it read could change after the probe, and a probe does not see side effects."""
+    function = flow.unwrapped(method)
+    if function is None or function.__closure__:
+        return False
+    return set(function.__code__.co_names) <= children | {"chunk"}
+
+
+def _is_stateless(activation: Any) -> bool:
+    if not isinstance(activation, nn.Module):
+        return True
+    return not [*activation.children(), *activation.parameters(), *activation.buffers()]
+
+
+def _in_mode(activation: Any, training: bool) -> Any:
+    if isinstance(activation, nn.Module):
+        activation = probes.copy_with(activation, type(activation), {"training": training})
+    return probes.unhooked(activation)
 
 
 def _as_specified(layout: MlpLayout, activation: str, parts: dict[str, Any], x: Tensor) -> Any:
@@ -79,13 +94,15 @@ def _probed_activation(module: Any, stock: Any, method: Any, layout: MlpLayout) 
         is_packed = layout.gated and len(layout.inputs) == 1
         parts = {path: linear(_PROBE_WIDTH) for path in _paths(layout)}
         parts[layout.inputs[0]] = linear(2 * _PROBE_WIDTH if is_packed else _PROBE_WIDTH)
-        parts[layout.activation] = probes.unhooked(child(module, layout.activation))
-        own = functools.partial(method, probes.copy_with(module, stock, parts))
+        activation = child(module, layout.activation)
+        modes = [parts | {layout.activation: _in_mode(activation, mode)} for mode in (True, False)]
+        owns = [functools.partial(method, probes.copy_with(module, stock, mode)) for mode in modes]
         inputs = [magnitude * probes.random(2, 3, _PROBE_WIDTH) for magnitude in probes.MAGNITUDES]
-        found = [probes.behaviour(own, [input]) for input in inputs]
+        found = [probes.behaviour(own, [input]) for own in owns for input in inputs]
         for name in IN_PYTORCH:
             specified = functools.partial(_as_specified, layout, name, parts)
-            if all(map(probes.agree, found, (probes.behaviour(specified, [x]) for x in inputs))):
+            expected = (probes.behaviour(specified, [input]) for _ in owns for input in inputs)
+            if all(map(probes.agree, found, expected)):
                 return name
     return None
 
@@ -109,12 +126,9 @@ class _FusedMlpMethod(Fused):
             return None
         method = getattr(stock, cls._fp8_method)
         names = {name for path in _paths(layout) for name in path.split(".")}
-        holders = [child(module, path) for path in _holders(layout)]
-        code = [(module, method), *((holder, type(holder).forward) for holder in holders)]
+        methods = [method, *(type(child(module, path)).forward for path in _holders(layout))]
         activation = child(module, layout.activation)
-        if not all(_reads_only_children(owner, function, names) for owner, function in code):
-            return None
-        if isinstance(activation, nn.Module) and list(activation.parameters()):
+        if not (all(_only_calls(x, names) for x in methods) and _is_stateless(activation)):
             return None
         if (name := _probed_activation(module, stock, method, layout)) is None:
             return None
@@ -122,7 +136,7 @@ class _FusedMlpMethod(Fused):
         stamps = tuple(
             (path, part, getattr(type(part), "forward", None)) for path, part in bypassed
         )
-        return _Fusion(layout, name, method, stamps)
+        return _Fusion(layout, name, method, stamps, settings_of(activation))
 
     def _fp8_projections(self) -> tuple[list[Projection], list[Projection]] | str:
         """Those before the activation and the one after it, or why they cannot be fused."""
@@ -132,9 +146,13 @@ class _FusedMlpMethod(Fused):
         for path, part, forward in fusion.bypassed:
             if child(self, path) is not part or getattr(type(part), "forward", None) is not forward:
                 return f"{path} has changed since convert"
+        if not still_has(child(self, fusion.layout.activation), fusion.activation_settings):
+            return CHANGED
         first = projections.find(self, fusion.layout.inputs)
         if isinstance(first, str):
             return first
+        if len(first) == 2 and first[0].width() != first[1].width():
+            return "its gate is broadcast"
         last = projections.find(self, [fusion.layout.output])
         return last if isinstance(last, str) else (first, last)
 

@@ -17,6 +17,8 @@ from transformer_fp8._modules.linear import Linear, listed
 from transformer_fp8._precision.layer import FP8_OFF
 from transformer_fp8._precision.switch import Switch
 
+_UNPATCHED_FORWARD = Linear.forward
+
 
 class _Branch(NamedTuple):
     down: nn.Linear
@@ -36,15 +38,19 @@ class Projection(NamedTuple):
     branches: list[_Branch]
     bypassed: list[Any]  # the modules that a fused path does not call
 
+    def width(self) -> int:
+        width: int = self.layer.nf if self.layer._flipped else self.layer.out_features
+        return width
+
 
 def _is_plain_layer(module: Any) -> bool:
     if not isinstance(module, Fp8Module) or module.fuse_wgrad_accumulation:
         return False
     if isinstance(module, Linear):
         is_whole = module._prefixes == ("",) and not module.return_bias
-        return is_whole and type(module).forward is Linear.forward
+        return is_whole and type(module).forward is _UNPATCHED_FORWARD
     conv1d = sys.modules.get("transformer_fp8._integrations.conv1d")
-    return conv1d is not None and type(module).forward is conv1d.Conv1D.forward
+    return conv1d is not None and type(module).forward is conv1d.UNPATCHED_FORWARD
 
 
 def _is_lora(module: Any) -> bool:
@@ -92,7 +98,8 @@ def _find(name: str, module: Any) -> Projection | str:
     if isinstance(module, nn.Module) and _is_lora(module):
         return _with_adapters(name, module)
     if hasattr(module, "base_layer"):
-        return f"{name} has an adapter of the kind {type(module).__module__}"
+        kind = type(module).__module__.removeprefix("peft.tuners.").removesuffix(".layer")
+        return f"{name} has an adapter of the kind {kind}"
     return f"{name} is not a plain converted layer"
 
 

@@ -157,17 +157,22 @@ def has_rotary(forward: Any) -> bool:
 def with_our_rotary(forward: Any) -> Any:
     """A twin of an attention's forward that calls our kernel, or None. No module is patched."""
     scope, name = _called_in(forward)
-    return None if name is None else _twin(forward, name, scope[name])
+    if name is None:
+        return None
+    # It may call any of these, such as `rotate_half`.
+    functions = [item for item in scope.items() if inspect.isfunction(item[1])]
+    return _twin(forward, name, (*functions, (name, scope[name])))
 
 
 @functools.cache
-def _twin(forward: Any, name: str, probed: Any) -> Any:
+def _twin(forward: Any, name: str, probed_with: tuple[tuple[str, Any], ...]) -> Any:
     scope, _ = _called_in(forward)
-    if (form := _form_of(probes.unhooked(probed))) is None:
+    if (form := _form_of(probes.unhooked(scope[name]))) is None:
         return None
 
     def rotary(*args: Any, **kwargs: Any) -> Any:
-        if scope[name] is probed and not is_watched(probed) and form.takes(args, kwargs):
+        is_unchanged = all(scope.get(key) is value for key, value in probed_with)
+        if is_unchanged and not is_watched(scope[name]) and form.takes(args, kwargs):
             return form.turn(*args)
         return scope[name](*args, **kwargs)
 
