@@ -12,10 +12,10 @@ from transformer_fp8._integrations.fusion import families, flow, placeholders, p
 from transformer_fp8._integrations.fusion.base import (
     CHANGED,
     Fused,
-    StandIn,
     Status,
     child,
     is_ordinary,
+    stand_in,
     watcher,
 )
 
@@ -85,7 +85,7 @@ class FusedAttention(Fused):
                 replaced[fusion.output] = functools.partial(
                     projections.project, self, fusion.output, self._fp8_switch
                 )
-            attention = StandIn(self, replaced)  # type: ignore[assignment]
+            attention = stand_in(self, replaced)
             # A compiler fuses the stock function by itself.
             if fusion.forward_with_rotary is not None and not torch.compiler.is_compiling():
                 forward = fusion.forward_with_rotary

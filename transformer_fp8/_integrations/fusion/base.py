@@ -65,9 +65,7 @@ def _drop_ours(attributes: dict[str, Any]) -> None:
     attributes.pop("_fp8_switch", None)
 
 
-class StandIn:
-    """Given to a stock forward as `self`, with some children replaced."""
-
+class _StandIn:
     # Only the outermost of Hugging Face's wrappers checkpoints, and it finds itself by this name.
     forward = None
 
@@ -82,7 +80,9 @@ class StandIn:
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._stands_for, name, value)
 
-    # A user's attention function is given it as its module, and may test its class or look it up.
+
+class _EagerStandIn(_StandIn):
+    """A user's attention function may test its class, or look it up. Dynamo cannot trace that."""
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -93,6 +93,12 @@ class StandIn:
 
     def __hash__(self) -> int:
         return hash(self._stands_for)
+
+
+def stand_in(module: Any, replaced: dict[str, Any]) -> Any:
+    """What a stock forward is given as `self`: the module, with some children replaced."""
+    kind = _StandIn if torch.compiler.is_compiling() else _EagerStandIn
+    return kind(module, replaced)
 
 
 def is_patched(module: Fused) -> bool:

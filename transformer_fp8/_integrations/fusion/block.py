@@ -13,11 +13,11 @@ from transformer_fp8._integrations.fusion.attention import FusedAttention
 from transformer_fp8._integrations.fusion.base import (
     CHANGED,
     Fused,
-    StandIn,
     Status,
     child,
     is_ordinary,
     is_patched,
+    stand_in,
     watcher,
 )
 from transformer_fp8._integrations.fusion.mlp import FusedMLP
@@ -124,7 +124,7 @@ class FusedBranches(Fused):
                 args = (Stream(args[0]), *args[1:])
             elif is_ordinary(kwargs.get(fusion.flow.argument)):
                 kwargs[fusion.flow.argument] = Stream(kwargs[fusion.flow.argument])
-        output = stock(StandIn(self, replaced), *args, **kwargs)
+        output = stock(stand_in(self, replaced), *args, **kwargs)
         if type(output) is tuple:
             return tuple(placeholders.real(item) for item in output)
         return placeholders.real(output)
