@@ -210,8 +210,15 @@ class _Parallel(llama.LlamaDecoderLayer):
         return self.mlp(normed) + 0.5 * hidden_states + attended + hidden_states
 
 
+class _AddsItsNorm(llama.LlamaDecoderLayer):
+    def forward(self, hidden_states, **kwargs):
+        normed = self.input_layernorm(hidden_states)
+        attended, _ = self.self_attn(normed, **kwargs)
+        return (normed + hidden_states) + (attended + normed) + self.mlp(normed)
+
+
 @pytest.mark.parametrize(
-    ("kind", "norms"), [(_ReadsItsNorm, 5), (_SharesItsNorm, 5), (_Parallel, 1)]
+    ("kind", "norms"), [(_ReadsItsNorm, 5), (_SharesItsNorm, 5), (_Parallel, 1), (_AddsItsNorm, 3)]
 )
 def test_a_changed_block_is_fused_only_as_far_as_its_code_allows(kind, norms):
     stock = families.build("llama")

@@ -21,7 +21,7 @@ _SHAPE_QUERIES = ("shape", "size", "ndim", "dim", "device")
 
 class Value(Enum):
     STREAM = auto()  # a block's residual stream: it can be added to, scaled, and asked anything
-    NORMED = auto()  # a norm's output: it can only go to a child
+    NORMED = auto()  # a norm's output: it can go to a child, or be added to
     UNREAD = auto()  # an attention's input: it can go to a child, or give its shape
 
 
@@ -82,10 +82,14 @@ class _Reader:
                     if self.expression(argument, names):
                         self.receivers.add(callee)
                 return frozenset([Value.NORMED]) if callee in self.norms else _NONE
-            case ast.BinOp(left=left, op=ast.Add() | ast.Mult() as op, right=right):
+            case ast.BinOp(left=left, op=ast.Add(), right=right):
                 found = self.expression(left, names) | self.expression(right, names)
-                self.allow(found, Value.STREAM)
-                return found if isinstance(op, ast.Add) else _NONE
+                self.allow(found, Value.STREAM, Value.NORMED)
+                return found - {Value.NORMED}
+            case ast.BinOp(left=left, op=ast.Mult(), right=right):
+                for operand in (left, right):
+                    self.allow(self.expression(operand, names), Value.STREAM)
+                return _NONE
             case ast.Attribute(value=value, attr=attribute):
                 asks_shape = [Value.UNREAD] if attribute in _SHAPE_QUERIES else []
                 self.allow(self.expression(value, names), Value.STREAM, *asks_shape)

@@ -54,6 +54,12 @@ class Normed:
             self.output = self.module(self.input)
         return self.output
 
+    def __add__(self, other: Any) -> Any:
+        return self.computed() + other
+
+    def __radd__(self, other: Any) -> Any:
+        return other + self.computed()
+
 
 def real(value: Any) -> Any:
     if isinstance(value, Stream):
