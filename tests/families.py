@@ -8,6 +8,7 @@ import reference
 import seeds
 import torch
 import transformers
+from oracle import relative_error
 
 import transformer_fp8 as te
 
@@ -153,6 +154,14 @@ def significant(results):
     sizes = {name: float(tensor.float().square().mean().sqrt()) for name, tensor in results.items()}
     usual = sorted(sizes.values())[len(sizes) // 2]
     return [name for name, size in sizes.items() if size > 1e-3 * usual]
+
+
+def assert_same(model, stock, inputs=None, tolerance=1e-4):
+    """In the output and every gradient. The default allows for FP32's rounding alone."""
+    found, expected = results(model, inputs), results(stock, inputs)
+    assert found.keys() == expected.keys()
+    for key in significant(expected):
+        assert relative_error(found[key], expected[key]) < tolerance, key
 
 
 def operators(function):

@@ -7,7 +7,6 @@ from collections import Counter
 import families
 import pytest
 import torch
-from oracle import relative_error
 
 import transformer_fp8 as te
 from transformer_fp8._integrations.fusion.families import FAMILIES
@@ -25,10 +24,7 @@ def test_each_model_that_the_table_names_is_tested():
 def test_the_fused_path_computes_what_the_model_does(name):
     stock = families.build(name)
     model = te.convert(copy.deepcopy(stock), families.EXACT)
-    expected, found = families.results(stock), families.results(model)
-    assert found.keys() == expected.keys()
-    for key in families.significant(expected):
-        assert relative_error(found[key], expected[key]) < 1e-4, key
+    families.assert_same(model, stock)
 
     # Each attention and each MLP is one call.
     calls = families.operators(lambda: model(**families.batch(model)))

@@ -32,12 +32,6 @@ def calls(model):
     return found["layer"], found["linear"], found["norm"]
 
 
-def assert_same(model, stock, tolerance=1e-4):
-    found, expected = families.results(model), families.results(stock)
-    for key in families.significant(expected):
-        assert relative_error(found[key], expected[key]) < tolerance, key
-
-
 def test_fusion_is_the_default_and_can_be_taken_off_again():
     model = te.convert(models.tiny())
     assert calls(model) == (4, 2, 1)
@@ -140,7 +134,7 @@ def test_patched_code_is_honoured(owner, name, before_convert, monkeypatch):
     monkeypatch.setattr(owner, name, _scaled(getattr(owner, name)))
     if before_convert:
         te.convert(model, families.EXACT)
-    assert_same(model, stock)
+    families.assert_same(model, stock)
     assert "Not fused" in te.summary(model)
 
 
@@ -225,7 +219,7 @@ def test_a_changed_block_is_fused_only_as_far_as_its_code_allows(kind, norms):
     for block in stock.model.layers:
         block.__class__ = kind
     model = te.convert(copy.deepcopy(stock), families.EXACT)
-    assert_same(model, stock)
+    families.assert_same(model, stock)
     assert calls(model) == (4, 2, norms)
     assert (f"the code of {kind.__name__} is not" in te.summary(model)) == (norms == 5)
 
@@ -373,7 +367,7 @@ def test_a_model_that_the_table_does_not_name_is_fused_where_it_is_standard():
     config = transformers.CohereConfig(**families.CAUSAL["llama"][1])
     stock = reference.randomise(transformers.CohereForCausalLM(config)).eval()
     model = te.convert(copy.deepcopy(stock), families.EXACT)
-    assert_same(model, stock)
+    families.assert_same(model, stock)
     assert calls(model) == (4, 2, 3)
     with pytest.warns(RuntimeWarning, match="reached only"):
         assert calls(te.convert(models.tiny("mixtral"))) == (2, 2, 3)
@@ -477,10 +471,7 @@ def test_a_fused_model_compiles_whole(name):
     model = te.convert(copy.deepcopy(stock), families.EXACT)
     torch.compiler.reset()
     model.compile(backend="aot_eager", fullgraph=True)
-    inputs = {"input_ids": models.tokens(), "use_cache": False}
-    found, expected = families.results(model, inputs), families.results(stock, inputs)
-    for key in families.significant(expected):
-        assert relative_error(found[key], expected[key]) < 1e-4, key
+    families.assert_same(model, stock, {"input_ids": models.tokens(), "use_cache": False})
 
 
 def test_frozen_weights_stay_fused():
@@ -488,7 +479,7 @@ def test_frozen_weights_stay_fused():
     fused = te.freeze(te.convert(copy.deepcopy(stock)))
     plain = te.freeze(te.convert(copy.deepcopy(stock), fuse=False))
     assert (calls(fused), calls(plain)) == ((4, 2, 1), (0, 14, 0))
-    assert_same(fused, plain, 0.02)
+    families.assert_same(fused, plain, tolerance=0.02)
 
 
 def test_a_weight_that_is_not_trained_is_measured_once_and_a_change_is_still_seen():

@@ -36,13 +36,6 @@ def fused_calls(model):
     return families.operators(lambda: model(**families.batch(model)))["layer"]
 
 
-def assert_same(model, stock):
-    found, expected = families.results(model), families.results(stock)
-    assert found.keys() == expected.keys()
-    for key in families.significant(expected):
-        assert relative_error(found[key], expected[key]) < 1e-4, key
-
-
 @pytest.mark.parametrize(
     ("name", "targets", "calls"),
     [
@@ -58,7 +51,7 @@ def test_any_targets_stay_fused(name, targets, calls):
     stock = adapted(name, lora(targets, use_rslora=True))
     model = te.convert(copy.deepcopy(stock), families.EXACT)
     assert fused_calls(model) == calls
-    assert_same(model, stock)
+    families.assert_same(model, stock)
 
 
 def test_adapters_added_after_convert_and_several_disabled_or_merged_ones_stay_fused():
@@ -72,7 +65,7 @@ def test_adapters_added_after_convert_and_several_disabled_or_merged_ones_stay_f
         pair.append(model)
     model, stock = pair
     assert fused_calls(model) == 6
-    assert_same(model, stock)
+    families.assert_same(model, stock)
     with model.disable_adapter(), stock.disable_adapter(), torch.no_grad():
         assert fused_calls(model) == 4
         assert relative_error(models.loss_of(model), models.loss_of(stock)) < 1e-5
@@ -94,7 +87,7 @@ def test_other_adapters_take_the_unfused_path_and_summary_says_so(config, reason
     model = te.convert(copy.deepcopy(stock), families.EXACT)
     assert fused_calls(model) == 0
     assert reason in te.summary(model)
-    assert_same(model, stock)
+    families.assert_same(model, stock)
 
 
 def test_dropout_has_pefts_mean_and_spread_and_its_mask_is_used_again_in_backward():
@@ -154,7 +147,4 @@ def test_an_adapted_model_compiles_whole():
     model = te.convert(copy.deepcopy(stock), families.EXACT)
     torch.compiler.reset()
     model.compile(backend="aot_eager", fullgraph=True)
-    inputs = {"input_ids": models.tokens(), "use_cache": False}
-    found, expected = families.results(model, inputs), families.results(stock, inputs)
-    for key in families.significant(expected):
-        assert relative_error(found[key], expected[key]) < 1e-4, key
+    families.assert_same(model, stock, {"input_ids": models.tokens(), "use_cache": False})

@@ -9,6 +9,7 @@ import transformers
 from oracle import relative_error
 from reference import assert_matches_stock, randomise, results_of
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import transformer_fp8 as te
 
@@ -434,3 +435,24 @@ def test_a_bad_option_is_named(options, message):
 def test_pack_refuses_a_hugging_face_mask():
     with pytest.raises(TypeError, match="attention_mask == 0"):
         te.pack(torch.zeros(2, 3, 4), torch.ones(2, 3).long())
+
+
+def test_in_fp8_no_gradient_takes_a_pass_of_its_own_to_be_joined_added_or_summed():
+    layer = te.TransformerLayer(32, 64, 4, hidden_dropout=0, recipe=te.Float8CurrentScaling())
+    input = torch.randn(8, 2, 32, requires_grad=True)
+
+    class Wide(TorchDispatchMode):
+        """Notes PyTorch's operators that read at least a hidden state."""
+
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            first = args[0][0] if isinstance(args[0], list) else args[0]
+            if isinstance(first, torch.Tensor) and first.numel() >= input.numel():
+                seen.add(operator.overloadpacket.__name__)
+            return operator(*args, **(kwargs or {}))
+
+    layer.self_attention.core_attention.eval()  # dropout would take attention's unfused path
+    output, seen = layer(input), set()
+    with Wide():
+        torch.autograd.grad(output, [input, *layer.parameters()], torch.ones_like(output))
+    assert "norm_backward" in seen
+    assert not seen & {"cat", "add", "add_", "sum"}
