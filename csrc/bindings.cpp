@@ -52,7 +52,8 @@ std::map<std::string, Members> enums() {
   all["Format"] = members<Format>({{"E4M3", Format::E4M3}, {"E5M2", Format::E5M2}});
   all["ScaleSource"] = members<ScaleSource>({{"MEASURED", ScaleSource::Measured},
                                              {"STORED", ScaleSource::Stored},
-                                             {"GUARDED", ScaleSource::Guarded}});
+                                             {"GUARDED", ScaleSource::Guarded},
+                                             {"HINTED", ScaleSource::Hinted}});
   all["Grain"] = members<Grain>({{"TENSOR", Grain::Tensor},
                                  {"ROW", Grain::Row},
                                  {"BLOCK", Grain::Block},

@@ -170,3 +170,9 @@ def operators(function):
         function()
     names = (event.name.partition("::") for event in profile.events())
     return Counter(name for space, _, name in names if space == "transformer_fp8")
+
+
+def calls(model):
+    """In a forward pass: of fused layers, of lone linear layers, and of lone norms."""
+    found = operators(lambda: models.loss_of(model))
+    return found["layer"], found["linear"], found["norm"]
