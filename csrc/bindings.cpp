@@ -8,6 +8,7 @@
 #include "core/plan.h"
 #include "core/tally.h"
 #include "layers/node_number.h"
+#include "ops/arguments.h"
 #include "ops/selection.h"
 
 #ifdef TFP8_CUDA
@@ -64,6 +65,8 @@ std::map<std::string, Members> enums() {
   all["Recording"] = members<Recording>({{"OFF", Recording::Off},
                                          {"TRAINING", Recording::Training},
                                          {"CALIBRATING", Recording::Calibrating}});
+  all["Split"] = members<ops::Split>(
+      {{"NONE", ops::Split::None}, {"COLUMN", ops::Split::Column}, {"ROW", ops::Split::Row}});
   all["Role"] =
       members<Role>({{"INPUT", kInput}, {"WEIGHT", kWeight}, {"GRAD_OUTPUT", kGradOutput}});
   all["ScaleField"] = members<ScaleField>(

@@ -2,7 +2,7 @@
 
 import sys as _sys
 
-from transformer_fp8 import _integrations, _stored, recipe, testing  # noqa: F401
+from transformer_fp8 import _integrations, _stored, distributed, recipe, testing  # noqa: F401
 from transformer_fp8._attention.cache import InferenceParams
 from transformer_fp8._attention.packing import pack, unpack
 from transformer_fp8._attention.rotary import RotaryPositionEmbedding

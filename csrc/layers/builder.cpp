@@ -2,8 +2,10 @@
 
 #include <ATen/autocast_mode.h>
 
+#include <algorithm>
 #include <numeric>
 
+#include "layers/exchanges.h"
 #include "ops/codec.h"
 #include "ops/operator.h"
 
@@ -21,14 +23,38 @@ at::ScalarType autocast_dtype(const Tensor& input) {
 
 }  // namespace
 
-LayerBuilder::LayerBuilder(const Tensor& input) : input_(input) {
+LayerBuilder::LayerBuilder(const Tensor& input,
+                           const std::optional<ops::ParallelArguments>& parallel)
+    : input_(input) {
   ops::check_floating(input, "input");
   TORCH_CHECK_VALUE(input.dim() > 0, "input must have at least one dimension, but has shape []");
   widths_.push_back(input.sym_size(-1));
+  if (!parallel) return;
+  const distributed::Group group = distributed::Group::named(parallel->group);
+  TORCH_CHECK_VALUE(group.size == parallel->size && group.rank == parallel->rank,
+                    "this layer holds the weights of rank ", parallel->rank, " of ", parallel->size,
+                    ", but this process is rank ", group.rank, " of ", group.size,
+                    " in its tp_group. Call set_tensor_parallel_group");
+  group_ = group;
+  sequence_ = parallel->sequence;
+  own_input_ = own_output_ = sequence_ && parallel->split != ops::Split::Row;
+  if (!sequence_) return;
+  TORCH_CHECK_VALUE(input.dim() > 1,
+                    "sequence_parallel=True needs an axis of tokens, but input has shape ",
+                    input.sym_sizes());
+  TORCH_CHECK_VALUE(own_input_ || input.sym_size(0) % group.size == 0,
+                    "sequence_parallel=True cannot divide the first axis of shape ",
+                    input.sym_sizes(), " among ", group.size, " ranks");
+}
+
+Tensor LayerBuilder::replicated(const Tensor& parameter) const {
+  const bool partial = group_ && sequence_ && parameter.defined() && parameter.requires_grad();
+  return partial ? sum_gradient(parameter, group_->name) : parameter;
 }
 
 bool LayerBuilder::follows_projections() const {
-  return !steps_.empty() && std::holds_alternative<ProjectionStep>(steps_.back());
+  return !steps_.empty() && (std::holds_alternative<ProjectionStep>(steps_.back()) ||
+                             std::holds_alternative<ParallelProjectionStep>(steps_.back()));
 }
 
 LayerBuilder& LayerBuilder::add(const ops::NormArguments& norm) {
@@ -36,8 +62,8 @@ LayerBuilder& LayerBuilder::add(const ops::NormArguments& norm) {
                     steps_.size());
   TORCH_CHECK(norm.gain.dim() == 1 && norm.gain.sym_size(0) == widths_[0], "input has ", widths_[0],
               " features, but the norm's weight has shape ", norm.gain.sym_sizes());
-  steps_.emplace_back(NormStep{norm.gain, norm.shift, norm.centered, norm.zero_centered, norm.eps,
-                               norm.returned, norm.passes_input});
+  steps_.emplace_back(NormStep{replicated(norm.gain), replicated(norm.shift), norm.centered,
+                               norm.zero_centered, norm.eps, norm.returned, norm.passes_input});
   return *this;
 }
 
@@ -117,6 +143,22 @@ LayerBuilder& LayerBuilder::add(at::ArrayRef<ops::ProjectionArguments> projectio
   return *this;
 }
 
+LayerBuilder& LayerBuilder::add(const ops::ProductArguments& product, ops::Split split) {
+  if (!group_) return add(ops::ProjectionArguments{product});
+  Linear linear = checked(product);
+  widths_ = {linear.weights.rows()};
+  if (split != ops::Split::None) {
+    own_output_ = sequence_ && split == ops::Split::Row;
+    steps_.emplace_back(ParallelProjectionStep{std::move(linear), *group_, split, sequence_});
+    return *this;
+  }
+  Slots parameters;
+  linear.list_parameters(parameters);
+  for (Tensor* parameter : parameters) *parameter = replicated(*parameter);
+  steps_.emplace_back(ProjectionStep{{Projection{std::move(linear)}}});
+  return *this;
+}
+
 LayerBuilder& LayerBuilder::add(const ops::ActivationArguments& activation) {
   const bool paired = activation.gated && widths_.size() == 2 && widths_[0] == widths_[1];
   TORCH_CHECK_VALUE(follows_projections() && (widths_.size() == 1 || paired),
@@ -138,6 +180,20 @@ LayerBuilder& LayerBuilder::split(at::IntArrayRef widths) {
   return *this;
 }
 
+Keep LayerBuilder::checked(const Tensor& keep, c10::SymIntArrayRef leading) const {
+  std::vector<c10::SymInt> shape = leading.vec();
+  if (group_ && own_input_) shape[0] *= group_->size;
+  ops::check_shape(keep, "keep", shape, input_.device());
+  const Tensor all = keep.reshape_symint({keep.sym_numel()});
+  if (!group_ || !sequence_) return {all, all, all};
+  const c10::SymInt count = all.sym_size(0) / group_->size;
+  const Tensor own = all.narrow_symint(0, count * group_->rank, count);
+  const bool gathers = std::any_of(steps_.begin(), steps_.end(), [](const Step& step) {
+    return std::holds_alternative<ParallelProjectionStep>(step);
+  });
+  return {own_input_ ? own : all, gathers ? all : own, own_output_ ? own : all};
+}
+
 Tensors LayerBuilder::run(const OptionalTensor& keep) {
   TORCH_CHECK_VALUE(!steps_.empty() && !std::holds_alternative<ActivationStep>(steps_.back()),
                     "a layer must end with a norm or with projections, but has ", steps_.size(),
@@ -145,19 +201,19 @@ Tensors LayerBuilder::run(const OptionalTensor& keep) {
   const c10::SymIntArrayRef leading = input_.sym_sizes().slice(0, input_.dim() - 1);
   c10::SymInt rows = 1;
   for (const c10::SymInt& size : leading) rows *= size;
-  Tensor kept;
-  if (keep) {
-    ops::check_shape(*keep, "keep", leading, input_.device());
-    kept = keep->reshape_symint({rows});
-  }
+  const Keep kept = keep ? checked(*keep, leading) : Keep{};
   if (input_.dim() == 2) return run_layer(input_, std::move(steps_), kept);
 
   Tensors outputs =
       run_layer(input_.reshape_symint({rows, input_.sym_size(-1)}), std::move(steps_), kept);
-  for (Tensor& output : outputs) {
+  for (size_t i = 0; i < outputs.size(); ++i) {
     std::vector<c10::SymInt> shape = leading.vec();
-    shape.push_back(output.sym_size(1));
-    output = output.view_symint(shape);
+    // A norm's extra outputs come last, and have the input's tokens.
+    if (group_ && own_input_ != own_output_ && i < widths_.size()) {
+      shape[0] = own_output_ ? shape[0] / group_->size : shape[0] * group_->size;
+    }
+    shape.push_back(outputs[i].sym_size(1));
+    outputs[i] = outputs[i].view_symint(shape);
   }
   return outputs;
 }

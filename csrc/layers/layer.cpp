@@ -21,7 +21,7 @@ class BelowAutograd {
 // Everything that the backward pass needs.
 struct Tape : torch::CustomClassHolder {
   std::vector<Step> steps;
-  Tensor keep;
+  Keep keep;
   size_t outputs = 0;  // without the extra ones
   // For each of saved(), its place among the tensors that autograd holds, or -1.
   c10::SmallVector<int, 32> places;
@@ -38,7 +38,7 @@ struct Tape : torch::CustomClassHolder {
   }
 
   Slots saved() {
-    Slots slots = {&keep};
+    Slots slots = {&keep.input, &keep.between, &keep.output};
     for_each_step([&](auto& step) { step.list_saved(slots); });
     return slots;
   }
@@ -74,7 +74,7 @@ struct Tape : torch::CustomClassHolder {
 
 Tensors run_forward(Tape& tape, const Tensor& input, bool defer, ForwardPass& pass) {
   const BelowAutograd guard;
-  SourceTensors source{.parts = {input}, .keep = tape.keep};
+  SourceTensors source{.parts = {input}, .keep = tape.keep.input};
   for (Step& step : tape.steps) {
     pass.may_defer = defer && &step == &tape.steps.back();
     source = std::visit([&](auto& kind) { return kind.forward(std::move(source), pass); }, step);
@@ -93,7 +93,7 @@ Tensors run_backward(Tape& tape, at::TensorList grad_outputs) {
   const at::TensorList given = grad_outputs.slice(0, tape.outputs);
   SourceTensors grad;
   if (std::any_of(given.begin(), given.end(), [](const Tensor& part) { return part.defined(); })) {
-    grad = {.parts = given.vec(), .side_by_side = given.size() > 1, .keep = tape.keep};
+    grad = {.parts = given.vec(), .side_by_side = given.size() > 1, .keep = tape.keep.output};
   }
 
   Tensors result(1 + tape.parameters().size());
@@ -172,7 +172,7 @@ void torch::autograd::CppNode<tfp8::layers::Fp8Layer>::compiled_args(
 
 namespace tfp8::layers {
 
-Tensors run_layer(const Tensor& input, std::vector<Step> steps, const Tensor& keep) {
+Tensors run_layer(const Tensor& input, std::vector<Step> steps, const Keep& keep) {
   Call call{};
   call.tape.steps = std::move(steps);
   call.tape.keep = call.pass.keep = keep;

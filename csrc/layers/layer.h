@@ -3,15 +3,16 @@
 
 #include <variant>
 
+#include "layers/parallel.h"
 #include "layers/projections.h"
 #include "layers/steps.h"
 
 namespace tfp8::layers {
 
-using Step = std::variant<NormStep, ProjectionStep, ActivationStep, SplitStep>;
+using Step =
+    std::variant<NormStep, ProjectionStep, ParallelProjectionStep, ActivationStep, SplitStep>;
 
-// Takes a matrix. Returns the last step's outputs, and then the extra ones of a norm. Rows for
-// which `keep` is false reach no scale and no gradient.
-Tensors run_layer(const Tensor& input, std::vector<Step> steps, const Tensor& keep);
+// Takes a matrix. Returns the last step's outputs, and then the extra ones of a norm.
+Tensors run_layer(const Tensor& input, std::vector<Step> steps, const Keep& keep);
 
 }  // namespace tfp8::layers

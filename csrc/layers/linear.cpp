@@ -19,15 +19,6 @@ SourceTensors as_stored(const Weights& weights) {
   return {is_flipped(weights) ? std::vector{weights.parts[0].t()} : weights.parts};
 }
 
-Tensor pad(const Tensor& matrix, int64_t row_step, int64_t col_step) {
-  const auto missing = [&](int64_t dim, int64_t step) {
-    return sym_ceil_div(matrix.sym_size(dim), step) * step - matrix.sym_size(dim);
-  };
-  const c10::SymInt rows = missing(0, row_step);
-  const c10::SymInt cols = missing(1, col_step);
-  return rows == 0 && cols == 0 ? matrix : at::constant_pad_nd_symint(matrix, {0, cols, 0, rows});
-}
-
 // Frozen and gathered weights arrive unpadded, and in one layout only.
 Operand padded_weight(const Operand& stored) {
   const Grain grain = stored.spec.grain;
@@ -38,9 +29,9 @@ Operand padded_weight(const Operand& stored) {
   const Tensor data =
       stored.data.scalar_type() == at::kChar ? stored.data.view(at::kByte) : stored.data;
   const bool by_columns = data.sym_stride(0) == 1 && data.sym_stride(1) > 1;
-  return {
-      by_columns ? ops::transpose_bytes(data.t()) : pad(data, kOperandAlignment, kOperandAlignment),
-      grain == Grain::Tile ? pad(stored.scales, 1, 4) : stored.scales, stored.spec};
+  return {by_columns ? ops::transpose_bytes(data.t())
+                     : padded_to(data, kOperandAlignment, kOperandAlignment),
+          grain == Grain::Tile ? padded_to(stored.scales, 1, 4) : stored.scales, stored.spec};
 }
 
 // The weight of fprop. For a plain weight it also prepares dgrad, and so is called even if fprop is
@@ -111,10 +102,38 @@ void tally(const ops::RoleState& state, const SourceTensors& source, const CastR
 
 }  // namespace
 
+Tensor padded_to(const Tensor& matrix, int64_t row_step, int64_t col_step) {
+  const auto missing = [&](int64_t dim, int64_t step) {
+    return sym_ceil_div(matrix.sym_size(dim), step) * step - matrix.sym_size(dim);
+  };
+  const c10::SymInt rows = missing(0, row_step);
+  const c10::SymInt cols = missing(1, col_step);
+  return rows == 0 && cols == 0 ? matrix : at::constant_pad_nd_symint(matrix, {0, cols, 0, rows});
+}
+
 Tensor dequantize_stored(const Tensor& bytes, const Tensor& scale_inv) {
   const Grain grain = scale_inv.dim() == 2 ? Grain::Tile : Grain::Tensor;
   const Operand operand = padded_weight({bytes, scale_inv, {Format::E4M3, grain}});
   return ops::dequantize(operand, bytes.sym_size(0), bytes.sym_size(1));
+}
+
+void Linear::list_parameters(Slots& slots) {
+  for (Tensor& part : weights.parts) slots.push_back(&part);
+  if (bias_dtype) slots.push_back(&bias);
+}
+
+void Linear::list_saved(Slots& slots) {
+  slots.push_back(&weight_record);
+  for (Tensor& part : weights.parts) slots.push_back(&part);
+  if (weights.store != WeightStore::Plain) {
+    slots.insert(slots.end(), {&weights.straight.data, &weights.straight.scales,
+                               &weights.transposed.data, &weights.transposed.scales});
+  }
+}
+
+void Linear::find_needs(bool input_needs_grad, Wanted& wanted) {
+  needs = {input_needs_grad, wanted.any_of_next(weights.parts.size()),
+           wanted.any_of_next(bias_dtype ? 1 : 0)};
 }
 
 CastOutputs Linear::input_layouts() const {
@@ -167,6 +186,13 @@ Tensor Factors::multiply() const {
   return ops::product(input, weight, sizes, bias, dtype, is_fast(precision));
 }
 
+Linear::Gradient Linear::gradient(const SourceTensors& source, bool also_plain) const {
+  Gradient grad{.cast = {}, .plain = {}, .tokens = source.parts[0].sym_size(0)};
+  if (is_wanted(gradient_layouts())) grad.cast = cast(kGradOutput, source, gradient_layouts());
+  if (also_plain || reads_plain_gradient()) grad.plain = plain(source, dtype);
+  return grad;
+}
+
 void Linear::add_input_gradient(const Gradient& grad, at::ScalarType input_dtype,
                                 Tensor& sum) const {
   const bool fast = is_fast(plan.input_grad);
@@ -205,6 +231,16 @@ Tensor Linear::weight_gradient(const Gradient& grad, const Operand& input_transp
   }
   return ops::product(dy, input_transposed, {weights.rows(), weights.cols(), grad.tokens}, {},
                       weight_dtype, fast);
+}
+
+void Linear::share_out(const Tensor& weight_grad, Tensor* out) const {
+  if (!weight_grad.defined()) return;
+  c10::SymInt start = 0;
+  for (const Tensor& part : weights.parts) {
+    *out++ = weights.parts.size() == 1 ? weight_grad
+                                       : weight_grad.narrow_symint(0, start, part.sym_size(0));
+    start += part.sym_size(0);
+  }
 }
 
 Tensor Linear::bias_gradient(const Gradient& grad) const {

@@ -12,6 +12,8 @@ using ops::WeightStore;
 
 struct Needs {
   bool input, weight, bias;
+
+  bool any() const { return input || weight || bias; }
 };
 
 // The two sides of fprop: in FP8 if the plan says so, and otherwise plain.
@@ -40,6 +42,11 @@ struct Linear {
   // at this record's scale.
   Tensor weight_record = {};
 
+  // As for a step.
+  void list_parameters(Slots& slots);
+  void list_saved(Slots& slots);
+  void find_needs(bool input_needs_grad, Wanted& wanted);
+
   // Which layouts of the input's cast, and of the output gradient's, the products read.
   CastOutputs input_layouts() const;
   CastOutputs gradient_layouts() const;
@@ -59,15 +66,21 @@ struct Linear {
     Tensor plain;
     c10::SymInt tokens;
   };
+  Gradient gradient(const SourceTensors& source, bool also_plain) const;
   // Adds to `sum`, or sets it if it is undefined.
   void add_input_gradient(const Gradient& grad, at::ScalarType input_dtype, Tensor& sum) const;
   // Undefined if it went into `main_grad`.
   Tensor weight_gradient(const Gradient& grad, const Operand& input_transposed,
                          const Tensor& plain_input) const;
+  // Gives each part of the weight its rows of that gradient.
+  void share_out(const Tensor& weight_grad, Tensor* out) const;
   Tensor bias_gradient(const Gradient& grad) const;
 };
 
 inline bool is_wanted(const CastOutputs& outputs) { return outputs.straight || outputs.transposed; }
+
+// With zeros, to multiples of the steps.
+Tensor padded_to(const Tensor& matrix, int64_t row_step, int64_t col_step);
 
 // A frozen weight in FP32. `scale_inv` is a scalar, or has an entry for each tile.
 Tensor dequantize_stored(const Tensor& bytes, const Tensor& scale_inv);

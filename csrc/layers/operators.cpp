@@ -7,11 +7,13 @@ namespace tfp8::layers {
 namespace {
 
 using ops::NormArguments;
+using ops::Split;
+using GroupName = std::optional<std::string_view>;
 
-ops::ProjectionArguments projection(at::IntArrayRef plan, at::TensorList weight,
-                                    at::TensorList bias, at::TensorList state,
-                                    at::TensorList weight_cast, const OptionalTensor& main_grad) {
-  return {{plan, weight, bias, state, weight_cast, main_grad.value_or(Tensor())}};
+ops::ProductArguments product(at::IntArrayRef plan, at::TensorList weight, at::TensorList bias,
+                              at::TensorList state, at::TensorList weight_cast,
+                              const OptionalTensor& main_grad) {
+  return {plan, weight, bias, state, weight_cast, main_grad.value_or(Tensor())};
 }
 
 Tensors layer(const Tensor& input, at::IntArrayRef fields, at::ArrayRef<double> numbers,
@@ -25,9 +27,11 @@ Tensors layer(const Tensor& input, at::IntArrayRef fields, at::ArrayRef<double> 
 
 Tensor linear(const Tensor& input, at::IntArrayRef plan, at::TensorList weight, at::TensorList bias,
               at::TensorList state, at::TensorList weight_cast, const OptionalTensor& main_grad,
-              const OptionalTensor& keep) {
-  return LayerBuilder(input)
-      .add(projection(plan, weight, bias, state, weight_cast, main_grad))
+              const OptionalTensor& keep, GroupName group, at::IntArrayRef parallel) {
+  const auto ranks = ops::decode_parallel(group, parallel);
+  return LayerBuilder(input, ranks)
+      .add(product(plan, weight, bias, state, weight_cast, main_grad),
+           ranks ? ranks->split : Split::None)
       .run(keep)[0];
 }
 
@@ -43,11 +47,15 @@ Tensors norm_linear(const Tensor& input, const Tensor& gain, const OptionalTenso
                     at::IntArrayRef plan, at::TensorList weight, at::TensorList bias,
                     at::TensorList state, at::TensorList weight_cast,
                     const OptionalTensor& main_grad, const OptionalTensor& keep, bool return_input,
-                    at::IntArrayRef split) {
-  return LayerBuilder(input)
+                    at::IntArrayRef split, GroupName group, at::IntArrayRef parallel) {
+  const auto ranks = ops::decode_parallel(group, parallel);
+  TORCH_CHECK_VALUE(!ranks || ranks->split != Split::Row,
+                    "a norm needs whole rows, so the split after it cannot be ", parallel);
+  return LayerBuilder(input, ranks)
       .add(NormArguments{gain, shift.value_or(Tensor()), centered, zero_centered, eps, return_norm,
                          return_input})
-      .add(projection(plan, weight, bias, state, weight_cast, main_grad))
+      .add(product(plan, weight, bias, state, weight_cast, main_grad),
+           ranks ? ranks->split : Split::None)
       .split(split)
       .run(keep);
 }
@@ -58,13 +66,17 @@ Tensors mlp(const Tensor& input, const Tensor& gain, const OptionalTensor& shift
             at::TensorList state1, at::TensorList weight_cast1, const OptionalTensor& main_grad1,
             at::IntArrayRef plan2, at::TensorList weight2, at::TensorList bias2,
             at::TensorList state2, at::TensorList weight_cast2, const OptionalTensor& main_grad2,
-            const OptionalTensor& keep, bool return_input) {
-  return LayerBuilder(input)
+            const OptionalTensor& keep, bool return_input, GroupName group,
+            at::IntArrayRef parallel) {
+  const auto ranks = ops::decode_parallel(group, parallel);
+  TORCH_CHECK_VALUE(!ranks || ranks->split == Split::Column,
+                    "an MLP is split first by columns, not as ", parallel);
+  return LayerBuilder(input, ranks)
       .add(NormArguments{gain, shift.value_or(Tensor()), centered, zero_centered, eps, return_norm,
                          return_input})
-      .add(projection(plan1, weight1, bias1, state1, weight_cast1, main_grad1))
+      .add(product(plan1, weight1, bias1, state1, weight_cast1, main_grad1), Split::Column)
       .add(ops::ActivationArguments{ops::decode_activation(activation), gated})
-      .add(projection(plan2, weight2, bias2, state2, weight_cast2, main_grad2))
+      .add(product(plan2, weight2, bias2, state2, weight_cast2, main_grad2), Split::Row)
       .run(keep);
 }
 
@@ -77,7 +89,8 @@ TORCH_LIBRARY_FRAGMENT(transformer_fp8, library) {
   define_layer<linear>(
       library,
       "linear(Tensor input, int[] plan, Tensor[] weight, Tensor[] bias, Tensor(a!)[] state, "
-      "Tensor[] weight_cast, Tensor(b!)? main_grad, Tensor? keep=None) -> Tensor");
+      "Tensor[] weight_cast, Tensor(b!)? main_grad, Tensor? keep=None, "
+      "str? group=None, int[] parallel=[]) -> Tensor");
   define_layer<norm>(
       library,
       "norm(Tensor input, Tensor gain, Tensor? shift, bool centered, bool zero_centered, "
@@ -88,7 +101,7 @@ TORCH_LIBRARY_FRAGMENT(transformer_fp8, library) {
       "float eps, bool return_norm, "
       "int[] plan, Tensor[] weight, Tensor[] bias, Tensor(a!)[] state, "
       "Tensor[] weight_cast, Tensor(b!)? main_grad, Tensor? keep=None, "
-      "bool return_input=False, int[] split=[]) -> Tensor[]");
+      "bool return_input=False, int[] split=[], str? group=None, int[] parallel=[]) -> Tensor[]");
   define_layer<mlp>(
       library,
       "mlp(Tensor input, Tensor gain, Tensor? shift, bool centered, bool zero_centered, "
@@ -97,7 +110,7 @@ TORCH_LIBRARY_FRAGMENT(transformer_fp8, library) {
       "Tensor[] weight_cast1, Tensor(b!)? main_grad1, "
       "int[] plan2, Tensor[] weight2, Tensor[] bias2, Tensor(c!)[] state2, "
       "Tensor[] weight_cast2, Tensor(d!)? main_grad2, Tensor? keep=None, "
-      "bool return_input=False) -> Tensor[]");
+      "bool return_input=False, str? group=None, int[] parallel=[]) -> Tensor[]");
   ops::define_composite<dequantize_stored>(
       library, "dequantize_stored(Tensor bytes, Tensor scale_inv) -> Tensor");
 }

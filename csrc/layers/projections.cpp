@@ -22,8 +22,7 @@ bool reads_plain_gradient(const Projection& projection) {
 }
 
 bool needs_any_gradient(const Projection& projection) {
-  const Needs& needs = projection.linear.needs;
-  return needs.input || needs.weight || needs.bias ||
+  return projection.linear.needs.any() ||
          any_of(projection.branches,
                 [](const LowRankBranch& branch) { return branch.needs_down || branch.needs_up; });
 }
@@ -50,13 +49,7 @@ Tensor finish(const Factors& factors, const std::vector<LowRankBranch>& branches
 }
 
 Gradient gradient_from(const Projection& projection, const SourceTensors& source) {
-  const Linear& linear = projection.linear;
-  Gradient grad{.cast = {}, .plain = {}, .tokens = source.parts[0].sym_size(0)};
-  if (is_wanted(linear.gradient_layouts())) {
-    grad.cast = linear.cast(kGradOutput, source, linear.gradient_layouts());
-  }
-  if (reads_plain_gradient(projection)) grad.plain = plain(source, linear.dtype);
-  return grad;
+  return projection.linear.gradient(source, !projection.branches.empty());
 }
 
 // The gradients of a gate and a value that one read of the activation's input can give together.
@@ -117,39 +110,20 @@ class GradientReader {
   Tensors halves_;
 };
 
-void split_by_rows(const Tensor& gradient, const Tensors& parts, Tensor* out) {
-  if (!gradient.defined()) return;
-  c10::SymInt start = 0;
-  for (const Tensor& part : parts) {
-    *out++ = parts.size() == 1 ? gradient : gradient.narrow_symint(0, start, part.sym_size(0));
-    start += part.sym_size(0);
-  }
-}
-
 }  // namespace
 
 void ProjectionStep::list_parameters(Slots& slots) {
   for (auto& [linear, branches] : projections) {
-    for (Tensor& part : linear.weights.parts) slots.push_back(&part);
-    if (linear.bias_dtype) slots.push_back(&linear.bias);
+    linear.list_parameters(slots);
     for (LowRankBranch& branch : branches) slots.insert(slots.end(), {&branch.down, &branch.up});
   }
 }
 
 void ProjectionStep::list_saved(Slots& slots) {
   slots.insert(slots.end(), {&input_transposed.data, &input_transposed.scales});
-  for (Tensor& part : input.parts) slots.push_back(&part);
-  if (!input.parts.empty()) {
-    slots.insert(slots.end(), {&input.aux, &input.gain, &input.shift, &input.keep});
-  }
+  list_tensors(input, slots);
   for (auto& [linear, branches] : projections) {
-    Weights& weights = linear.weights;
-    slots.push_back(&linear.weight_record);
-    for (Tensor& part : weights.parts) slots.push_back(&part);
-    if (weights.store != WeightStore::Plain) {
-      slots.insert(slots.end(), {&weights.straight.data, &weights.straight.scales,
-                                 &weights.transposed.data, &weights.transposed.scales});
-    }
+    linear.list_saved(slots);
     for (LowRankBranch& branch : branches) {
       slots.insert(slots.end(), {&branch.down, &branch.up, &branch.mask, &branch.narrow});
     }
@@ -158,8 +132,7 @@ void ProjectionStep::list_saved(Slots& slots) {
 
 bool ProjectionStep::find_needs(bool input_needs_grad, Wanted& wanted) {
   for (auto& [linear, branches] : projections) {
-    linear.needs = {input_needs_grad, wanted.any_of_next(linear.weights.parts.size()),
-                    wanted.any_of_next(linear.bias_dtype ? 1 : 0)};
+    linear.find_needs(input_needs_grad, wanted);
     for (LowRankBranch& branch : branches) {
       branch.needs_down = wanted.any_of_next(1);
       branch.needs_up = wanted.any_of_next(1);
@@ -183,7 +156,8 @@ SourceTensors ProjectionStep::forward(const SourceTensors& source, ForwardPass& 
   const Tensor plain_input =
       has_branches || first.plan.forward == Precision::High ? plain(source, first.dtype) : Tensor();
 
-  SourceTensors result{.parts = {}, .side_by_side = projections.size() > 1, .keep = pass.keep};
+  SourceTensors result{
+      .parts = {}, .side_by_side = projections.size() > 1, .keep = pass.keep.between};
   for (Projection& projection : projections) {
     Factors factors = projection.linear.factors(cast.straight, plain_input, tokens);
     for (LowRankBranch& branch : projection.branches) branch.start(plain_input);
@@ -213,8 +187,7 @@ SourceTensors ProjectionStep::backward(const SourceTensors& grad, const Backward
     const auto& [linear, branches] = projections[i];
     if (linear.needs.input) linear.add_input_gradient(*own, input_dtype, input_grad);
     if (linear.needs.weight) {
-      split_by_rows(linear.weight_gradient(*own, input_transposed, plain_input),
-                    linear.weights.parts, out);
+      linear.share_out(linear.weight_gradient(*own, input_transposed, plain_input), out);
     }
     Tensor* next = out + linear.weights.parts.size();
     if (linear.needs.bias) *next = linear.bias_gradient(*own);

@@ -35,8 +35,14 @@ class Wanted {
   size_t next_ = 0;
 };
 
+// Rows that are false reach no scale and no gradient. The three differ only under sequence
+// parallelism, where a rank has all the rows between two products and its own outside them.
+struct Keep {
+  Tensor input, between, output;
+};
+
 struct ForwardPass {
-  Tensor keep;     // rows that are false reach no scale and no gradient
+  Keep keep;
   Tensors extras;  // outputs that follow those of the last step
   // If `may_defer`, the step may leave its product here, and return a placeholder.
   bool may_defer = false;
@@ -44,9 +50,15 @@ struct ForwardPass {
 };
 
 struct BackwardPass {
-  Tensor keep;
+  Keep keep;
   at::TensorList extras;  // their gradients
 };
+
+inline void list_tensors(SourceTensors& source, Slots& slots) {
+  if (source.parts.empty()) return;
+  for (Tensor& part : source.parts) slots.push_back(&part);
+  slots.insert(slots.end(), {&source.aux, &source.gain, &source.shift, &source.keep});
+}
 
 // Tensor::to would return its argument, which no operator below autograd may do.
 inline Tensor rounded(const Tensor& tensor, at::ScalarType dtype) {

@@ -37,7 +37,8 @@ SourceTensors NormStep::backward(const SourceTensors& grad, const BackwardPass& 
   if (!needs_grad) return {};
   Tensor total = grad.parts.empty() ? Tensor() : plain(grad, input.scalar_type());
   if (returned && pass.extras[0].defined()) {
-    const Tensor extra = plain({.parts = {pass.extras[0]}, .keep = pass.keep}, input.scalar_type());
+    const Tensor extra =
+        plain({.parts = {pass.extras[0]}, .keep = pass.keep.input}, input.scalar_type());
     total = total.defined() ? total + extra : extra;
   }
   const Tensor skip = passes_input ? pass.extras.back() : Tensor();
@@ -77,7 +78,7 @@ SourceTensors ActivationStep::backward(const SourceTensors& grad, const Backward
           .activation = kind,
           .gated = gated,
           .aux = grad.parts[0],
-          .keep = pass.keep};
+          .keep = pass.keep.between};
 }
 
 SourceTensors SplitStep::forward(SourceTensors source, ForwardPass& /*pass*/) const {

@@ -45,6 +45,16 @@ struct ProductArguments {
   Tensor main_grad = {};
 };
 
+// Which of a weight's axes is divided among the ranks. A column is an output feature.
+enum class Split : int { None, Column, Row };
+
+struct ParallelArguments {
+  std::string_view group;
+  int64_t size, rank;  // that the layer was built for
+  Split split;
+  bool sequence;  // outside the layer, each rank holds its own part of the first axis
+};
+
 struct NormArguments {
   Tensor gain, shift;
   bool centered, zero_centered;

@@ -30,6 +30,8 @@ enum PlanField : size_t {
   kPlanSize = kForward + 5,
 };
 
+enum ParallelField : size_t { kSize, kRank, kSplit, kSequence, kParallelSize };
+
 // `weight_cast` is empty, or a hint, or the first two of these, or all four.
 enum WeightCastField : size_t { kBytes, kScales, kTransposedBytes, kTransposedScales };
 constexpr size_t kHintSize = 1;
@@ -225,6 +227,18 @@ Weights decode_weights(at::TensorList weight, at::TensorList weight_cast, const 
           is_frozen(weight) ? WeightStore::Frozen : WeightStore::Gathered,
           {weight_cast[kBytes], weight_cast[kScales], {Format::E4M3, spec.grain}},
           {}};
+}
+
+std::optional<ParallelArguments> decode_parallel(std::optional<std::string_view> group,
+                                                 at::IntArrayRef fields) {
+  if (!group && fields.empty()) return {};
+  TORCH_CHECK_VALUE(fields.size() == kParallelSize, "parallel must have ", size_t{kParallelSize},
+                    " entries, not ", fields);
+  TORCH_CHECK(group.has_value(), "a layer with tp_size=", fields[kSize],
+              " needs its group: pass tp_group, or call set_tensor_parallel_group");
+  return ParallelArguments{*group, fields[kSize], fields[kRank],
+                           decode_enum(fields[kSplit], Split::Row, "split"),
+                           fields[kSequence] != 0};
 }
 
 std::vector<StepArguments> decode_steps(at::IntArrayRef fields, at::ArrayRef<double> numbers,

@@ -27,6 +27,10 @@ Plan decode_plan(at::IntArrayRef plan);
 ProductState decode_state(at::TensorList state, const Plan& plan);
 Weights decode_weights(at::TensorList weight, at::TensorList weight_cast, const Plan& plan);
 
+// Empty on one rank.
+std::optional<ParallelArguments> decode_parallel(std::optional<std::string_view> group,
+                                                 at::IntArrayRef fields);
+
 // The lists of the `layer` operator. The result points into them.
 std::vector<StepArguments> decode_steps(at::IntArrayRef fields, at::ArrayRef<double> numbers,
                                         at::TensorList tensors, at::TensorList state);

@@ -270,7 +270,7 @@ def test_bad_input_is_named(recipe, input, message):
     ("options", "error", "message"),
     [
         ({"bais": False}, TypeError, "bais=False"),
-        ({"tp_size": 2}, NotImplementedError, "tp_size=2.*tensor.parallel"),
+        ({"ub_overlap_ag": True}, NotImplementedError, "ub_overlap_ag=True.*PyTorch's"),
         ({"recipe": "fp8"}, TypeError, "'fp8'"),
         ({"dtype": torch.half, "params_dtype": torch.float32}, ValueError, "float16"),
         ({"parameters_split": ("a", "b", "c")}, ValueError, "8 rows"),

@@ -144,8 +144,9 @@ SAMPLES = {
 def test_every_operator_has_a_sample():
     names = torch._C._dispatch_get_all_op_names()
     ours = {name.split("::")[1] for name in names if name.startswith("transformer_fp8::")}
-    # One needs a process group. The other is stock calls on float8, which opcheck cannot compare.
-    assert ours - {name.split()[0] for name in SAMPLES} == {"reduce_amax", "emulate"}
+    # One is stock calls on float8, which opcheck cannot compare. The others need a process group.
+    grouped = {"reduce_amax", "sum_gradient", "swap_split"}
+    assert ours - {name.split()[0] for name in SAMPLES} == {"emulate", *grouped}
 
 
 @pytest.mark.parametrize("name", SAMPLES)

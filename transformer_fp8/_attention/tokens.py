@@ -11,6 +11,7 @@ from transformer_fp8._attention.cache import InferenceParams, Step
 from transformer_fp8._attention.packing import Segments, check_cumulative
 from transformer_fp8._core.checks import check_choice
 from transformer_fp8._core.warnings import warn_once
+from transformer_fp8._parallel.context import Exchange
 
 FORMATS = ("sbhd", "bshd", "thd")
 _MASK_TYPES = (
@@ -80,6 +81,7 @@ class Tokens(NamedTuple):
     same_tail: bool = False  # both sides are padded alike, and at the end
     step: Step | None = None
     cached_keep: Tensor | None = None
+    exchanges: tuple[Exchange, ...] = ()  # under context parallelism, the queries' and the keys'
 
 
 def find_tokens(

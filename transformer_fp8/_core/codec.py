@@ -23,6 +23,7 @@ from transformer_fp8._core.specs import (
     Plan,
     Precision,
     Recording,
+    Split,
 )
 
 
@@ -66,6 +67,13 @@ def product_arguments(
             weight_cast += [cast.transposed.data, cast.transposed.scales]
     fields = (*plan.encoded, int(recording), int(overwrite_main_grad))
     return fields, weights, biases, records + tallies, weight_cast, main_grad
+
+
+def parallel_arguments(
+    group: str | None, size: int, rank: int, split: Split, sequence: bool
+) -> tuple[Any, ...]:
+    """What `linear`, `norm_linear` and `mlp` take last, on more than one rank."""
+    return group, (size, rank, split.value, int(sequence))
 
 
 class _Step(IntEnum):

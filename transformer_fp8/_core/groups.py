@@ -10,12 +10,12 @@ import torch.distributed as dist
 from transformer_fp8._core.torch_internals import live_groups
 
 
-def group_name(group: Any) -> str | None:
+def group_name(group: Any, option: str = "fp8_group") -> str | None:
     """None stands for all ranks."""
     if group is None:
         return None
     if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
-        raise TypeError(f"fp8_group must be a process group that this rank is in, not {group!r}")
+        raise TypeError(f"{option} must be a process group that this rank is in, not {group!r}")
     return str(group.group_name)
 
 

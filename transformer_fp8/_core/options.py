@@ -7,31 +7,31 @@ from typing import Any
 
 import torch
 
-_USE_DTENSOR = "Use the DTensor plans of torch.distributed.tensor.parallel"
-_USE_CONTEXT_PARALLEL = "Use context_parallel from PyTorch's DTensor package"
+_NOT_HERE = "docs/distributed.md says which classes take it"
+_NO_OVERLAP = "Collectives are PyTorch's, and overlap the products of backward as they are"
 
 # Each option's harmless values, and the way out.
 _UNSUPPORTED: dict[str, tuple[tuple[object, ...], str]] = {
-    "tp_group": ((None,), _USE_DTENSOR),
-    "tp_size": ((1,), _USE_DTENSOR),
-    "sequence_parallel": ((None, False), _USE_DTENSOR),
-    "parallel_mode": ((None,), _USE_DTENSOR),
-    "set_parallel_mode": ((False,), _USE_DTENSOR),
-    "return_layernorm_output_gathered": ((False,), _USE_DTENSOR),
-    "get_rng_state_tracker": ((None,), _USE_DTENSOR),
-    "rng_tracker_name": ((None,), _USE_DTENSOR),
-    "symmetric_ar_type": ((None,), _USE_DTENSOR),
-    "ub_name": ((None,), _USE_DTENSOR),
-    "ub_tp_comm_overlap": ((False,), _USE_DTENSOR),
-    "ub_overlap_ag": ((False,), _USE_DTENSOR),
-    "ub_overlap_rs": ((False,), _USE_DTENSOR),
-    "ub_overlap_rs_dgrad": ((False,), _USE_DTENSOR),
-    "ub_bulk_dgrad": ((False,), _USE_DTENSOR),
-    "ub_bulk_wgrad": ((False,), _USE_DTENSOR),
-    "cp_group": ((None,), _USE_CONTEXT_PARALLEL),
-    "cp_global_ranks": ((None,), _USE_CONTEXT_PARALLEL),
-    "cp_stream": ((None,), _USE_CONTEXT_PARALLEL),
-    "cp_comm_type": (("p2p",), _USE_CONTEXT_PARALLEL),
+    "tp_group": ((None,), _NOT_HERE),
+    "tp_size": ((1,), _NOT_HERE),
+    "sequence_parallel": ((None, False), _NOT_HERE),
+    "parallel_mode": ((None,), _NOT_HERE),
+    "set_parallel_mode": ((False,), _NOT_HERE),
+    "return_layernorm_output_gathered": ((False,), "The norm's output holds this rank's tokens"),
+    "get_rng_state_tracker": ((None,), _NOT_HERE),
+    "rng_tracker_name": ((None,), _NOT_HERE),
+    "symmetric_ar_type": ((None,), _NO_OVERLAP),
+    "ub_name": ((None,), _NO_OVERLAP),
+    "ub_tp_comm_overlap": ((False,), _NO_OVERLAP),
+    "ub_overlap_ag": ((False,), _NO_OVERLAP),
+    "ub_overlap_rs": ((False,), _NO_OVERLAP),
+    "ub_overlap_rs_dgrad": ((False,), _NO_OVERLAP),
+    "ub_bulk_dgrad": ((False,), _NO_OVERLAP),
+    "ub_bulk_wgrad": ((False,), _NO_OVERLAP),
+    "cp_group": ((None,), _NOT_HERE),
+    "cp_global_ranks": ((None,), _NOT_HERE),
+    "cp_stream": ((None,), _NOT_HERE),
+    "cp_comm_type": (("p2p",), _NOT_HERE),
     "delay_wgrad_compute": ((False,), "Weight gradients are computed during backward"),
     "save_original_input": ((False,), "The FP8 input is saved; checkpoint the layer to save less"),
     "fp8_output": ((None, False), "Outputs are in high precision"),

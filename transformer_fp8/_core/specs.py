@@ -44,6 +44,14 @@ class Recording(IntEnum):
     CALIBRATING = 2
 
 
+class Split(IntEnum):
+    """Which of a weight's axes is divided among the ranks. A column is an output feature."""
+
+    NONE = 0
+    COLUMN = 1
+    ROW = 2
+
+
 class Role(IntEnum):
     """The tensors of a linear layer, in the order of their rows of delayed state."""
 

@@ -114,6 +114,10 @@ class WrapperTensor(Tensor):
         with torch.inference_mode(like.is_inference()):
             return Tensor._make_wrapper_subclass(cls, *layout, dtype=dtype, device=like.device)
 
+    @classmethod
+    def of_shape(cls, shape: list[int], dtype: torch.dtype, device: torch.device) -> Any:
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
     def dense(self) -> Tensor:
         """Its values as an ordinary tensor."""
         raise NotImplementedError
@@ -210,6 +214,14 @@ def live_groups() -> dict[Any, Any]:
     if not (dist.is_available() and dist.is_initialized()):
         return {}
     return dist.distributed_c10d._world.pg_names
+
+
+def in_context_parallel() -> bool:
+    """Inside it, torch has swapped its attention function for a Python one, and notes so here."""
+    attention = sys.modules.get(
+        "torch.distributed.tensor.experimental._context_parallel._attention"
+    )
+    return attention is not None and bool(attention._replaced_functions)
 
 
 def was_given_to_join(ddp: Any) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,11 +12,11 @@ from torch import Tensor
 
 from transformer_fp8._attention.cache import InferenceParams
 from transformer_fp8._attention.packing import in_buckets
+from transformer_fp8._attention.shared import find_all_tokens
 from transformer_fp8._attention.tokens import (
     FORMATS,
     Mask,
     Tokens,
-    find_tokens,
     mask_type_named,
     take_lengths,
 )
@@ -22,6 +24,8 @@ from transformer_fp8._core import checks, options
 from transformer_fp8._core.extension import ops
 from transformer_fp8._modules import inputs
 from transformer_fp8._modules.base import TeModule
+from transformer_fp8._parallel.context import ContextParallel, Ranks
+from transformer_fp8._parallel.tensor import GetTracker, TensorParallel
 
 Window = tuple[int, int]
 _BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
@@ -49,7 +53,7 @@ def _alibi_slopes(heads: int, device: torch.device) -> Tensor:
     return torch.exp2(steps.float() * (-8 / power))
 
 
-class DotProductAttention(TeModule):
+class DotProductAttention(TensorParallel, ContextParallel, TeModule):
     """Transformer Engine's attention, over PyTorch's fused kernels, always in high precision.
 
     In a mask, True excludes. Padding may be on either side; padded queries, and queries that may
@@ -69,6 +73,14 @@ class DotProductAttention(TeModule):
         bottom_right_diagonal: bool | None = None,
         attention_type: str = "self",
         softmax_scale: float | None = None,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        sequence_parallel: bool = False,
+        get_rng_state_tracker: GetTracker | None = None,
+        cp_group: Any = None,
+        cp_global_ranks: Any = None,
+        cp_stream: Any = None,
+        cp_comm_type: str = "p2p",
         layer_number: int | None = None,
         name: str | None = None,
         **unsupported: Any,
@@ -89,6 +101,9 @@ class DotProductAttention(TeModule):
         checks.check_choice("attention_type", attention_type, ("self", "cross"))
         _check_window(window_size)
         super().__init__()
+        self._join(tp_group, tp_size, None, sequence_parallel, get_rng_state_tracker)
+        self._share("num_attention_heads", num_attention_heads)
+        self._share("num_gqa_groups", groups)
         self.num_attention_heads, self.num_gqa_groups, self._widths = (
             num_attention_heads,
             groups,
@@ -99,6 +114,14 @@ class DotProductAttention(TeModule):
         self.window_size, self.bottom_right_diagonal = window_size, bottom_right_diagonal
         self.softmax_scale = widths[0] ** -0.5 if softmax_scale is None else softmax_scale
         self.layer_number, self.name = layer_number, name
+        self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
+
+    def _check_context(self, ranks: Ranks) -> None:
+        if self.num_gqa_groups % (self.tp_size * ranks.size):
+            raise ValueError(
+                f"num_gqa_groups ({self.num_gqa_groups}) must be a multiple of tp_size "
+                f"({self.tp_size}) times the ranks of cp_group ({ranks.size})"
+            )
 
     def forward(
         self,
@@ -118,6 +141,7 @@ class DotProductAttention(TeModule):
         recompute_core_attention: bool = False,
         inference_params: InferenceParams | None = None,
         _tokens: Tokens | None = None,
+        _position: Callable[[Tensor, Tensor], Any] | None = None,
         **other: Any,
     ) -> Tensor:
         """Also takes `cu_seqlens_q`, `cu_seqlens_q_padded`, `max_seqlen_q` and their `kv` twins."""
@@ -130,7 +154,8 @@ class DotProductAttention(TeModule):
         )
         self._check_heads(format, query_layer, key_layer, value_layer)
         cross = self.attention_type == "cross"
-        tokens = _tokens or find_tokens(
+        tokens = _tokens or find_all_tokens(
+            self._ranks,
             format,
             mask_type,
             attention_mask,
@@ -145,6 +170,16 @@ class DotProductAttention(TeModule):
             core_attention_bias_type, core_attention_bias, alibi_slopes, query_layer.device
         )
         dropout = self.attention_dropout if self.training else 0.0
+        if tokens.exchanges:
+            r = self._ranks
+            query_layer = tokens.exchanges[0].by_heads(query_layer)
+            key_layer, value_layer = [
+                tokens.exchanges[1].by_heads(t) for t in (key_layer, value_layer)
+            ]
+            if _position is not None:
+                query_layer, key_layer = _position(query_layer, key_layer)
+            bias = r.own_heads(bias[0], -3), bias[1], r.own_heads(bias[2], -1)
+            tokens = tokens._replace(mask=r.own_heads(tokens.mask, -3))
 
         def on_grid(query: Tensor, key: Tensor, value: Tensor, *keeps: Tensor | None) -> Any:
             masks = (*keeps, tokens.same_tail, tokens.mask)
@@ -176,20 +211,29 @@ class DotProductAttention(TeModule):
                 on_grid(queries.to_grid(query), key, value, queries.grid_keep, key_keep)
             ).contiguous()
 
-        if not (checkpoint_core_attention or recompute_core_attention):
-            return attend(query_layer, key_layer, value_layer)
-        output: Tensor = torch.utils.checkpoint.checkpoint(
-            attend, query_layer, key_layer, value_layer, use_reentrant=False
-        )
+        own = dropout and not self.sequence_parallel
+        with self._own_randomness() if own else contextlib.nullcontext():
+            if not (checkpoint_core_attention or recompute_core_attention):
+                output = attend(query_layer, key_layer, value_layer)
+            else:
+                output = torch.utils.checkpoint.checkpoint(
+                    attend, query_layer, key_layer, value_layer, use_reentrant=False
+                )
+        if tokens.exchanges:
+            output = (
+                tokens.exchanges[0]
+                .by_tokens(torch.unflatten(output, -1, (-1, self._widths[1])))
+                .flatten(-2)
+            )
         return output
 
     def _check_heads(self, format: str, *tensors: Tensor) -> None:
         checks.check_choice("qkv_format", format, FORMATS)
         key_width, value_width = self._widths
         expected = (
-            (self.num_attention_heads, key_width),
-            (self.num_gqa_groups, key_width),
-            (self.num_gqa_groups, value_width),
+            (self.num_attention_heads // self.tp_size, key_width),
+            (self.num_gqa_groups // self.tp_size, key_width),
+            (self.num_gqa_groups // self.tp_size, value_width),
         )
         for name, tensor, tail in zip(("query", "key", "value"), tensors, expected, strict=True):
             if tensor.dim() != len(format) or tensor.shape[-2:] != tail:
@@ -227,5 +271,7 @@ class DotProductAttention(TeModule):
         if kind != "alibi" and slopes is not None:
             raise ValueError(f"core_attention_bias_type={kind!r} takes no alibi_slopes")
         if kind == "alibi" and slopes is None:
-            slopes = _alibi_slopes(self.num_attention_heads, device)
+            slopes = _alibi_slopes(self.num_attention_heads, device).chunk(self.tp_size)[
+                self._tp_rank
+            ]
         return bias, kind == "pre_scale_bias", slopes

@@ -50,6 +50,7 @@ class Fp8Module(TeModule):
     def _finish_building(self, recipe: Recipe | None, name: str | None) -> None:
         self._start(recipe, name)
         if frozen.building.enabled:
+            frozen.check_freezable(self, name or type(self).__name__, None)
             frozen.freeze(self, recipe or frozen.building.recipe, at_construction=True)
 
     def _start(self, recipe: Recipe | None, name: str | None) -> None:

@@ -13,9 +13,10 @@ from transformer_fp8._core.extension import ops
 from transformer_fp8._core.specs import ACTIVATIONS
 from transformer_fp8._modules import inputs
 from transformer_fp8._modules.base import Fp8Module
-from transformer_fp8._modules.linear import InitMethod, Projection, Split, joined, listed
+from transformer_fp8._modules.linear import InitMethod, Projection, Split, listed
 from transformer_fp8._modules.norm import LeadingNorm
 from transformer_fp8._modules.shortcuts import Skip, passes_input
+from transformer_fp8._parallel.tensor import GetTracker, TensorParallel
 from transformer_fp8._precision.layer import FP8_OFF
 from transformer_fp8._weights.store import store_of
 from transformer_fp8.recipe import Recipe
@@ -43,14 +44,17 @@ def _initialise(weights: list[Tensor], biases: list[Tensor], method: InitMethod 
             bias.zero_()
 
 
-def _result(outputs: list[Tensor], return_bias: bool, biases: list[Tensor]) -> Any:
+def _result(outputs: list[Tensor], return_bias: bool, bias: Tensor | None) -> Any:
     """The output, then the bias and the norm's output if they were asked for."""
-    items = (outputs[0], joined(biases), *outputs[1:]) if return_bias else tuple(outputs)
+    items = (outputs[0], bias, *outputs[1:]) if return_bias else tuple(outputs)
     return items if len(items) > 1 else items[0]
 
 
 class LayerNormLinear(Projection, LeadingNorm):
-    """A norm and a `Linear`. In FP8 the norm is computed inside the cast, and never stored."""
+    """A norm and a `Linear`. In FP8 the norm is computed inside the cast, and never stored.
+
+    The options are `Linear`'s, but `parallel_mode` cannot be "row": the norm reads whole rows.
+    """
 
     def __init__(
         self,
@@ -66,31 +70,42 @@ class LayerNormLinear(Projection, LeadingNorm):
         parameters_split: Split | None = None,
         init_method: InitMethod | None = None,
         fuse_wgrad_accumulation: bool = False,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        parallel_mode: str | None = None,
+        sequence_parallel: bool = False,
+        get_rng_state_tracker: GetTracker | None = None,
         params_dtype: torch.dtype | None = None,
         device: Any = None,
         recipe: Recipe | None = None,
         name: str | None = None,
+        _sections: tuple[int, ...] = (),
         **unsupported: Any,
     ) -> None:
         options.reject_unsupported("LayerNormLinear", unsupported)
         checks.check_sizes(in_features=in_features, out_features=out_features)
         super().__init__()
-        self.in_features, self.out_features, self.name = in_features, out_features, name
+        self._join(tp_group, tp_size, parallel_mode, sequence_parallel, get_rng_state_tracker)
+        if parallel_mode == "row" and self.tp_size > 1:
+            raise NotImplementedError(
+                "LayerNormLinear: parallel_mode='row' is not implemented, since a norm reads whole "
+                "rows. Use LayerNorm and Linear."
+            )
+        self.name = name
         self.return_bias, self.fuse_wgrad_accumulation = return_bias, fuse_wgrad_accumulation
         self._init_method = init_method
         factory = {"device": device, "dtype": options.one_dtype(None, params_dtype)}
         self._register_norm(
             in_features, normalization, eps, zero_centered_gamma, return_layernorm_output, factory
         )
-        self._register_parts(
-            in_features, options.split_sizes(parameters_split, out_features), bias, factory
-        )
+        sizes = options.split_sizes(parameters_split, out_features)
+        self._register_parts(in_features, sizes, bias, factory, _sections)
         self.reset_parameters()
         self._finish_building(recipe, name)
 
     def reset_parameters(self) -> None:
         self._reset_norm()
-        with store_of(self).initialising(self):
+        with store_of(self).initialising(self), self._initialising():
             _initialise(*self._parts(), self._init_method)
 
     def forward(
@@ -112,25 +127,29 @@ class LayerNormLinear(Projection, LeadingNorm):
             call, weights, [] if self.return_bias else biases, is_first_microbatch
         )
         passes = passes_input(_skip, inp)
-        outputs = ops.norm_linear.default(inp, *self._norm(), *product, _keep, passes, _split)
+        outputs = ops.norm_linear.default(
+            inp, *self._norm(), *product, _keep, passes, _split, *self._parallel
+        )
         if _skip is not None and passes:
             _skip.tensor = outputs.pop()
         if _split:
             outputs = [outputs[: len(_split)], *outputs[len(_split) :]]
-        return _result(outputs, self.return_bias, biases)
-
-    def extra_repr(self) -> str:
-        return (
-            f"{self.in_features}, {self.out_features}, {self.normalization}, recipe={self.recipe}"
+        return _result(
+            outputs, self.return_bias, self._returned(biases) if self.return_bias else None
         )
 
+    def extra_repr(self) -> str:
+        sizes = f"{self.in_features}, {self.out_features}"
+        return f"{sizes}, {self.normalization}, recipe={self.recipe}{self._parallel_repr()}"
 
-class LayerNormMLP(Fp8Module, LeadingNorm):
+
+class LayerNormMLP(TensorParallel, Fp8Module, LeadingNorm):
     """A norm, `fc1`, an activation and `fc2`. In FP8 only `fc1`'s output is stored between them.
 
     Activations: gelu (the tanh form), gelu_exact, qgelu, silu, relu, srelu and sigmoid; gated,
     geglu, geglu_exact, qgeglu, swiglu, reglu, sreglu and glu. A gated `fc1` stacks the gate's rows
-    on the value's. `checkpoint` recomputes the layer during backward.
+    on the value's. `checkpoint` recomputes the layer during backward. `set_parallel_mode` splits
+    `fc1` by columns and `fc2` by rows; the other parallel options are `Linear`'s.
     """
 
     fc1_bias: Tensor | None
@@ -152,6 +171,11 @@ class LayerNormMLP(Fp8Module, LeadingNorm):
         output_layer_init_method: InitMethod | None = None,
         fuse_wgrad_accumulation: bool = False,
         checkpoint: bool = False,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        set_parallel_mode: bool = False,
+        sequence_parallel: bool = False,
+        get_rng_state_tracker: GetTracker | None = None,
         seq_length: int | None = None,
         micro_batch_size: int | None = None,
         params_dtype: torch.dtype | None = None,
@@ -164,6 +188,9 @@ class LayerNormMLP(Fp8Module, LeadingNorm):
         checks.check_sizes(hidden_size=hidden_size, ffn_hidden_size=ffn_hidden_size)
         checks.check_choice("activation", activation, (*ACTIVATIONS, *_GATED))
         super().__init__()
+        self._join_as_pair(
+            tp_group, tp_size, set_parallel_mode, sequence_parallel, get_rng_state_tracker
+        )
         self.hidden_size, self.ffn_hidden_size, self.name = hidden_size, ffn_hidden_size, name
         self.activation, self.checkpoint = activation, checkpoint
         self.return_bias, self.fuse_wgrad_accumulation = return_bias, fuse_wgrad_accumulation
@@ -176,20 +203,27 @@ class LayerNormMLP(Fp8Module, LeadingNorm):
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, **factory))
 
-        rows = ffn_hidden_size * (2 if activation in _GATED else 1)
+        width = self._share("ffn_hidden_size", ffn_hidden_size)
+        rows = width * (2 if activation in _GATED else 1)
         self.fc1_weight = parameter(rows, hidden_size)
         self.register_parameter("fc1_bias", parameter(rows) if bias else None)
-        self.fc2_weight = parameter(hidden_size, ffn_hidden_size)
+        self.fc2_weight = parameter(hidden_size, width)
         self.register_parameter("fc2_bias", parameter(hidden_size) if bias else None)
+        self._mark_split_parameters()
         self.reset_parameters()
         self._finish_building(recipe, name)
 
     def _weight_names(self) -> list[list[str]]:
         return [["fc1_weight"], ["fc2_weight"]]
 
+    def _split_axes(self) -> dict[str, tuple[int, tuple[int, ...]]]:
+        width = self.ffn_hidden_size // self.tp_size
+        rows = (width, width) if self.activation in _GATED else (width,)
+        return {"fc1_weight": (0, rows), "fc1_bias": (0, rows), "fc2_weight": (1, (width,))}
+
     def reset_parameters(self) -> None:
         self._reset_norm()
-        with store_of(self).initialising(self):
+        with store_of(self).initialising(self), self._initialising():
             _initialise([self.fc1_weight], listed(self.fc1_bias), self._init_methods[0])
             _initialise([self.fc2_weight], listed(self.fc2_bias), self._init_methods[1])
 
@@ -221,7 +255,14 @@ class LayerNormMLP(Fp8Module, LeadingNorm):
             )
             second = self._product(call, [self.fc2_weight], last_bias, is_first_microbatch, index=1)
             return ops.mlp.default(
-                input, *self._norm(), *self._activation(), *first, *second, _keep, passes
+                input,
+                *self._norm(),
+                *self._activation(),
+                *first,
+                *second,
+                _keep,
+                passes,
+                *self._parallel,
             )
 
         outputs = (
@@ -231,8 +272,12 @@ class LayerNormMLP(Fp8Module, LeadingNorm):
         )
         if _skip is not None and passes:
             _skip.tensor = outputs.pop()
-        return _result(outputs, self.return_bias, [] if adds_bias else listed(self.fc2_bias))
+        bias = None if adds_bias else self.fc2_bias
+        if bias is not None and self.sequence_parallel:
+            bias = self._summing_gradient(bias)
+        return _result(outputs, self.return_bias, bias)
 
     def extra_repr(self) -> str:
         sizes = f"{self.hidden_size}, {self.ffn_hidden_size}"
-        return f"{sizes}, {self.normalization}, {self.activation}, recipe={self.recipe}"
+        kinds = f"{self.normalization}, {self.activation}"
+        return f"{sizes}, {kinds}, recipe={self.recipe}{self._parallel_repr()}"

@@ -15,6 +15,7 @@ from transformer_fp8._core.extension import ops
 from transformer_fp8._core.torch_internals import is_dtensor
 from transformer_fp8._modules import inputs
 from transformer_fp8._modules.base import Fp8Module
+from transformer_fp8._parallel.tensor import GetTracker, TensorParallel
 from transformer_fp8._precision.layer import FP8_OFF, Call
 from transformer_fp8._weights.store import store_of
 from transformer_fp8.recipe import Recipe
@@ -23,17 +24,41 @@ InitMethod = Callable[[Tensor], object]
 Split = Sequence[str] | Mapping[str, int]
 
 
-class Projection(Fp8Module):
+class Projection(TensorParallel, Fp8Module):
     """A weight and a bias, whole or split by rows into named parameters."""
 
     return_bias = False
+    in_features: int
+    out_features: int
     _prefixes: tuple[str, ...] = ("",)
+    _sections: tuple[int, ...] = ()  # the rows of a whole weight that stacks several
 
     def _register_parts(
-        self, in_features: int, sizes: dict[str, int], bias: bool, factory: dict[str, Any]
+        self,
+        in_features: int,
+        sizes: dict[str, int],
+        bias: bool,
+        factory: dict[str, Any],
+        sections: tuple[int, ...],
     ) -> None:
+        """Takes the sizes of the whole layer, and keeps those of this rank's part."""
         if self.fuse_wgrad_accumulation and len(sizes) > 1:
             raise ValueError(f"fuse_wgrad_accumulation=True needs one weight, not {len(sizes)}")
+        if self.parallel_mode == "row":
+            in_features = self._share("in_features", in_features)
+        elif self.parallel_mode == "column":
+            sizes = {
+                prefix: self._share(
+                    f"the rows of {prefix}weight" if prefix else "out_features", rows
+                )
+                for prefix, rows in sizes.items()
+            }
+            self._sections = tuple(rows // self.tp_size for rows in sections)
+        elif self.sequence_parallel and self.fuse_wgrad_accumulation:
+            raise NotImplementedError(
+                "fuse_wgrad_accumulation=True with sequence_parallel=True needs a parallel_mode"
+            )
+        self.in_features, self.out_features = in_features, sum(sizes.values())
         self._prefixes = tuple(sizes)
         for prefix, rows in sizes.items():
             weight = nn.Parameter(torch.empty(rows, in_features, **factory))
@@ -41,6 +66,23 @@ class Projection(Fp8Module):
         for prefix, rows in sizes.items():
             offset = nn.Parameter(torch.empty(rows, **factory)) if bias else None
             self.register_parameter(f"{prefix}bias", offset)
+        self._mark_split_parameters()
+
+    def _split_axes(self) -> dict[str, tuple[int, tuple[int, ...]]]:
+        axes: dict[str, tuple[int, tuple[int, ...]]] = {}
+        for prefix in self._prefixes:
+            if self.parallel_mode == "row":
+                axes[prefix + "weight"] = 1, (self.in_features,)
+            elif self.parallel_mode == "column":
+                rows = self._sections or (len(getattr(self, prefix + "weight")),)
+                axes[prefix + "weight"] = axes[prefix + "bias"] = 0, rows
+        return axes
+
+    def _returned(self, biases: list[Tensor]) -> Tensor | None:
+        """The caller adds it to the output, which may hold only this rank's tokens."""
+        bias = joined(biases)
+        own_tokens = self.sequence_parallel and self.parallel_mode != "column"
+        return self._summing_gradient(bias) if own_tokens and bias is not None else bias
 
     def _weight_names(self) -> list[list[str]]:
         return [[prefix + "weight" for prefix in self._prefixes]]
@@ -69,6 +111,11 @@ class Linear(Projection, nn.Linear):
     `init_method` fills the weight and zeroes the bias; `return_bias` returns the bias instead of
     adding it; `parameters_split` stores row ranges as `<name>_weight` and `<name>_bias`;
     `fuse_wgrad_accumulation` adds the weight gradient into `weight.main_grad`.
+
+    `parallel_mode` splits the output's features ("column") or the input's ("row") among the ranks
+    of `tp_group`, or among `tp_size` ranks that `set_tensor_parallel_group` names later. With
+    `sequence_parallel`, a column layer's input and a row layer's output are split along their first
+    axis. `get_rng_state_tracker().fork(rng_tracker_name)` is where each rank draws its weights.
     """
 
     _init_method: InitMethod | None = None
@@ -87,36 +134,49 @@ class Linear(Projection, nn.Linear):
         return_bias: bool = False,
         parameters_split: Split | None = None,
         fuse_wgrad_accumulation: bool = False,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        parallel_mode: str | None = None,
+        sequence_parallel: bool = False,
+        get_rng_state_tracker: GetTracker | None = None,
+        rng_tracker_name: str | None = None,
         name: str | None = None,
+        _sections: tuple[int, ...] = (),
         **unsupported: Any,
     ) -> None:
         options.reject_unsupported("Linear", unsupported)
         checks.check_sizes(0, in_features=in_features, out_features=out_features)
         nn.Module.__init__(self)
-        self.in_features, self.out_features, self.name = in_features, out_features, name
+        self._join(tp_group, tp_size, parallel_mode, sequence_parallel, get_rng_state_tracker)
+        if rng_tracker_name is not None and get_rng_state_tracker is None:
+            raise ValueError(f"rng_tracker_name={rng_tracker_name!r} needs get_rng_state_tracker")
+        self.name, self.rng_tracker_name = name, rng_tracker_name
         self.return_bias = return_bias
         self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
         self._init_method = init_method
         factory = {"device": device, "dtype": options.one_dtype(dtype, params_dtype)}
         sizes = options.split_sizes(parameters_split, out_features)
-        self._register_parts(in_features, sizes, bias, factory)
+        self._register_parts(in_features, sizes, bias, factory, _sections)
         self.reset_parameters()
         self._finish_building(recipe, name)
 
     def reset_parameters(self) -> None:
-        with store_of(self).initialising(self):
+        with store_of(self).initialising(self), self._initialising():
             self._initialise()
 
     def _initialise(self) -> None:
-        if self._init_method is None and self._prefixes == ("",):
+        tracked = self.get_rng_state_tracker is not None
+        if self._init_method is None and self._prefixes == ("",) and not tracked:
             return nn.Linear.reset_parameters(self)
         weights, biases = self._parts()
-        bound = 1 / math.sqrt(max(self.in_features, 1))
+        fan_in = self.in_features * (self.tp_size if self.parallel_mode == "row" else 1)
+        bound = 1 / math.sqrt(max(fan_in, 1))
         with torch.no_grad():
             for parameter in weights + biases:
-                if self._init_method is None:
+                # A tracker's numbers differ between ranks, whose copies of a bias must not.
+                if self._init_method is None and not (tracked and parameter.dim() == 1):
                     parameter.uniform_(-bound, bound)
-                elif parameter.dim() == 1:
+                elif self._init_method is None or parameter.dim() == 1:
                     parameter.zero_()
                 else:
                     self._init_method(parameter)
@@ -147,20 +207,22 @@ class Linear(Projection, nn.Linear):
             and not self.fuse_wgrad_accumulation
             and _keep is None
             and self._store.stock_product
+            and not self._parallel
         ):
             output = F.linear(input, weights[0], joined(added))
         elif is_dtensor(weights[0]):
             output = self._on_shards(call or FP8_OFF, input, weights, added, is_first_microbatch)
         else:
             product = self._product(call or FP8_OFF, weights, added, is_first_microbatch)
-            output = ops.linear.default(input, *product, _keep)
-        return (output, joined(returned)) if self.return_bias else output
+            output = ops.linear.default(input, *product, _keep, *self._parallel)
+        return (output, self._returned(returned)) if self.return_bias else output
 
     def _is_stock_for(self, input: Any) -> bool:
         """With FP8 off, `F.linear` takes any nested tensor, and fx may trace this layer alone."""
         if isinstance(input, fx.Proxy) and input.tracer.root is not self:  # type: ignore[attr-defined]
             return False
-        return self._store.stock_product and self._precision.is_off(self.training)
+        stock = self._store.stock_product and not self._parallel
+        return stock and self._precision.is_off(self.training)
 
     def _on_shards(
         self,
@@ -177,6 +239,11 @@ class Linear(Projection, nn.Linear):
                 f"parameters_split {self._prefixes} is not implemented for DTensors"
             )
 
+        if self._parallel:
+            raise NotImplementedError(
+                f"a layer with tp_size={self.tp_size} cannot take a DTensor plan too"
+            )
+
         def local(input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
             return ops.linear.default(input, *self._product(call, [weight], listed(bias), first))
 
@@ -184,4 +251,6 @@ class Linear(Projection, nn.Linear):
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        return f"{sizes}, bias={bool(self._parts()[1])}, recipe={self.recipe}"
+        return (
+            f"{sizes}, bias={bool(self._parts()[1])}, recipe={self.recipe}{self._parallel_repr()}"
+        )

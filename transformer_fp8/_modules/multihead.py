@@ -9,16 +9,17 @@ from torch import Tensor, nn
 
 from transformer_fp8._attention.cache import InferenceParams
 from transformer_fp8._attention.rotary import rotated
+from transformer_fp8._attention.shared import find_all_tokens, of_own_keys, of_own_queries
 from transformer_fp8._attention.tokens import (
     Mask,
     Tokens,
-    find_tokens,
     mask_type_named,
     take_lengths,
     without_padding,
 )
 from transformer_fp8._core import checks, options
 from transformer_fp8._core.extension import ops
+from transformer_fp8._core.warnings import warn_once
 from transformer_fp8._modules import inputs
 from transformer_fp8._modules.attention import DotProductAttention, Window
 from transformer_fp8._modules.base import TeModule
@@ -26,6 +27,8 @@ from transformer_fp8._modules.fused import LayerNormLinear, te_init
 from transformer_fp8._modules.linear import InitMethod, Linear
 from transformer_fp8._modules.norm import NORMS
 from transformer_fp8._modules.shortcuts import Skip, is_private
+from transformer_fp8._parallel.context import ContextParallel
+from transformer_fp8._parallel.tensor import GetTracker, TensorParallel
 from transformer_fp8.recipe import Recipe
 
 
@@ -44,11 +47,12 @@ class _L2Normalization(nn.Module):
         return ops.norm.default(input, gain, None, False, False, self.eps / width)
 
 
-class MultiheadAttention(TeModule):
+class MultiheadAttention(TensorParallel, ContextParallel, TeModule):
     """Projections around `DotProductAttention`, with Transformer Engine's names and layouts.
 
     Returns the output, then the bias with `return_bias`, then the norm's output with
-    `return_layernorm_output`.
+    `return_layernorm_output`. `set_parallel_mode` divides the heads among the ranks of `tp_group`;
+    the other parallel options are `Linear`'s.
     """
 
     def __init__(
@@ -80,6 +84,15 @@ class MultiheadAttention(TeModule):
         init_method: InitMethod | None = None,
         output_layer_init_method: InitMethod | None = None,
         fuse_wgrad_accumulation: bool = False,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        set_parallel_mode: bool = False,
+        sequence_parallel: bool = False,
+        get_rng_state_tracker: GetTracker | None = None,
+        cp_group: Any = None,
+        cp_global_ranks: Any = None,
+        cp_stream: Any = None,
+        cp_comm_type: str = "p2p",
         layer_number: int | None = None,
         seq_length: int | None = None,
         micro_batch_size: int | None = None,
@@ -103,6 +116,14 @@ class MultiheadAttention(TeModule):
         if fuse_wgrad_accumulation and not fuse_qkv_params:
             raise ValueError("fuse_wgrad_accumulation=True needs fuse_qkv_params=True")
         super().__init__()
+        self._join_as_pair(
+            tp_group, tp_size, set_parallel_mode, sequence_parallel, get_rng_state_tracker
+        )
+        if self.sequence_parallel and qkv_format == "bshd":
+            warn_once(
+                "sequence_parallel=True splits the first axis, as in Transformer Engine, and in "
+                "bshd that is the batch. Give each rank whole sequences, or use sbhd or thd."
+            )
         self.hidden_size, self.name = hidden_size, name
         self.head_dim = hidden_size // num_attention_heads if kv_channels is None else kv_channels
         self.return_bias, self.return_layernorm_output = return_bias, return_layernorm_output
@@ -122,11 +143,13 @@ class MultiheadAttention(TeModule):
             bottom_right_diagonal=bottom_right_diagonal,
             attention_type=attention_type,
             layer_number=layer_number,
+            **self._passed_on(),
         )
 
         factory: dict[str, Any] = {"params_dtype": params_dtype, "device": device}
         common = {
             **factory,
+            **self._passed_on(),
             "bias": bias,
             "fuse_wgrad_accumulation": fuse_wgrad_accumulation,
             "recipe": recipe,
@@ -147,6 +170,8 @@ class MultiheadAttention(TeModule):
                 hidden_size,
                 sum(rows.values()),
                 parameters_split=rows if split else None,
+                parallel_mode=self.parallel_mode,
+                _sections=() if split or self.qkv_weight_interleaved else tuple(rows.values()),
                 **arguments,
             )
 
@@ -168,15 +193,23 @@ class MultiheadAttention(TeModule):
             hidden_size,
             init_method=output_layer_init_method or te_init,
             return_bias=return_bias,
+            parallel_mode="row" if set_parallel_mode else None,
             **common,
         )
 
         def head_norm() -> nn.Module | None:
             if qk_norm_type in NORMS:
-                return NORMS[qk_norm_type](self.head_dim, qk_norm_eps, **factory)
+                # Each rank applies it to its own heads, so its gradient is summed as for tokens.
+                ranks: Any = {
+                    "tp_group": tp_group,
+                    "tp_size": self.tp_size,
+                    "sequence_parallel": self.tp_size > 1,
+                }
+                return NORMS[qk_norm_type](self.head_dim, qk_norm_eps, **factory, **ranks)
             return None if qk_norm_type is None else _L2Normalization(qk_norm_eps)
 
         self.q_norm, self.k_norm = head_norm(), head_norm()
+        self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
 
     def _find_tokens(
         self,
@@ -196,8 +229,9 @@ class MultiheadAttention(TeModule):
                 )
         mask_type = mask_type_named(mask_type or core.attn_mask_type)
         cross = core.attention_type == "cross"
-        return find_tokens(
-            core.qkv_format, mask_type, mask, hidden_states, source, lengths, cache, cross
+        query, key = self._all_tokens(hidden_states), self._all_tokens(source)
+        return find_all_tokens(
+            core._ranks, core.qkv_format, mask_type, mask, query, key, lengths, cache, cross
         )
 
     def forward(
@@ -232,16 +266,18 @@ class MultiheadAttention(TeModule):
             tokens = self._find_tokens(
                 hidden_states, source, attention_mask, attn_mask_type, inference_params, lengths
             )
-            hidden_states = without_padding(hidden_states, tokens.queries.keep)
-        keep = tokens.queries.keep
+        keep = of_own_queries(tokens, tokens.queries.keep)
+        if _tokens is None:
+            hidden_states = without_padding(hidden_states, self._own_tokens(keep))
 
         first = self._project(hidden_states, is_first_microbatch, keep, _skip)
         first, *normed = first if self.return_layernorm_output else (first,)
         if cross:
             # Under a default device, torch 2.11 cannot compile the method Tensor.unflatten.
             query = torch.unflatten(first, -1, (-1, self.head_dim))
+            key_keep = of_own_keys(tokens, tokens.keys.keep)
             key, value = self._split(
-                self.key_value(encoder_output, is_first_microbatch, _keep=tokens.keys.keep), (1, 1)
+                self.key_value(encoder_output, is_first_microbatch, _keep=key_keep), (1, 1)
             )
         elif isinstance(first, list):
             query, key, value = (torch.unflatten(part, -1, (-1, self.head_dim)) for part in first)
@@ -249,7 +285,11 @@ class MultiheadAttention(TeModule):
             group = self.core_attention.num_attention_heads // self.core_attention.num_gqa_groups
             query, key, value = self._split(first, (group, 1, 1))
 
-        if self.q_norm is not None or rotary_pos_emb is not None:
+        positioned = self.q_norm is not None or rotary_pos_emb is not None
+        if positioned and tokens.exchanges:
+            # After the exchange, when the tokens are all here and in order.
+            core_options["_position"] = lambda q, k: self._position(q, k, rotary_pos_emb, tokens)
+        elif positioned:
             query, key = self._position(query, key, rotary_pos_emb, tokens)
             # Or this view would keep the whole projection alive until backward.
             value = value.contiguous()
@@ -276,12 +316,13 @@ class MultiheadAttention(TeModule):
             return layer(hidden, is_first, _keep=keep)
         widths: tuple[int, ...] = ()
         if core.attention_type == "self" and not self.qkv_weight_interleaved:
-            key_width = core.num_gqa_groups * self.head_dim
-            widths = (core.num_attention_heads * self.head_dim, key_width, key_width)
+            width = self.head_dim * core.num_attention_heads // self.tp_size
+            key_width = self.head_dim * core.num_gqa_groups // self.tp_size
+            widths = (width, key_width, key_width)
         return layer(hidden, is_first, _keep=keep, _skip=skip, _split=widths)
 
     def _split(self, projected: Tensor, heads_per_group: tuple[int, ...]) -> list[Tensor]:
-        groups = self.core_attention.num_gqa_groups
+        groups = self.core_attention.num_gqa_groups // self.tp_size
         if self.qkv_weight_interleaved:
             grouped = torch.unflatten(projected, -1, (groups, sum(heads_per_group), self.head_dim))
             return [part.flatten(-3, -2) for part in grouped.split(list(heads_per_group), -2)]

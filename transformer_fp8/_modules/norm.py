@@ -12,6 +12,7 @@ from transformer_fp8._core import checks, options
 from transformer_fp8._core.extension import ops
 from transformer_fp8._modules import inputs
 from transformer_fp8._modules.base import TeModule
+from transformer_fp8._parallel.tensor import TensorParallel
 
 
 def _reset(weight: Tensor | None, bias: Tensor | None, zero_centered: bool) -> None:
@@ -21,7 +22,7 @@ def _reset(weight: Tensor | None, bias: Tensor | None, zero_centered: bool) -> N
         nn.init.zeros_(bias)
 
 
-class _Norm(TeModule):
+class _Norm(TensorParallel, TeModule):
     _centered: bool
     weight: Any
     bias: Any
@@ -35,6 +36,9 @@ class _Norm(TeModule):
         elementwise_affine: bool = True,
         zero_centered_gamma: bool = False,
         hidden_size: int | None = None,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        sequence_parallel: bool | None = None,
         device: Any = None,
         dtype: torch.dtype | None = None,
         params_dtype: torch.dtype | None = None,
@@ -53,6 +57,7 @@ class _Norm(TeModule):
             checks.check_sizes(normalized_shape=length)
         checks.check_range(0, None, eps=eps)
         nn.Module.__init__(self)
+        self._join(tp_group, tp_size, None, sequence_parallel)
         self.normalized_shape, self.eps = shape, eps
         self.elementwise_affine, self.zero_centered_gamma = elementwise_affine, zero_centered_gamma
         factory = {"device": device, "dtype": options.one_dtype(dtype, params_dtype)}
@@ -61,6 +66,9 @@ class _Norm(TeModule):
             self.register_parameter(
                 name, nn.Parameter(torch.empty(shape, **factory)) if present else None
             )
+        if sequence_parallel and tp_group is None and tp_size == 1:
+            for parameter in self.parameters():
+                vars(parameter)["sequence_parallel"] = True
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -75,6 +83,9 @@ class _Norm(TeModule):
         zero_centered = self.zero_centered_gamma and self.weight is not None
         gain = input.new_ones(shape) if self.weight is None else self.weight
         shift = None if self.bias is None else self.bias.flatten()
+        if self.sequence_parallel:
+            gain = self._summing_gradient(gain)
+            shift = None if shift is None else self._summing_gradient(shift)
         output: Tensor = ops.norm.default(
             input.flatten(-axes),
             gain.flatten(),
@@ -89,7 +100,11 @@ class _Norm(TeModule):
 
 class LayerNorm(_Norm, nn.LayerNorm):
     """`nn.LayerNorm` with Transformer Engine's options. With `zero_centered_gamma` the gain is
-    1 + weight. The output has the input's dtype."""
+    1 + weight. The output has the input's dtype.
+
+    With `sequence_parallel`, the parameters' gradients are summed over `tp_group`. Given no group
+    and no `tp_size`, the parameters are only marked `sequence_parallel`, for the caller to sum.
+    """
 
     _centered = True
 

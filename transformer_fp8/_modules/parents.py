@@ -9,6 +9,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from transformer_fp8._core.models import note_ddp, note_model
 from transformer_fp8._core.warnings import warn_once
+from transformer_fp8._parallel.tensor import is_split
 
 
 @functools.cache
@@ -23,6 +24,11 @@ def _is_ours(module: nn.Module | None) -> bool:
 def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if isinstance(parent, nn.parallel.DistributedDataParallel):
         note_ddp(parent)
+    if is_split(child) and type(parent).__module__.startswith("peft.tuners."):
+        raise NotImplementedError(
+            "PEFT's adapters are not implemented for a layer with a tp_group: they would run "
+            "without its collectives. Use FSDP, or a DTensor plan."
+        )
     if _is_ours(child):
         note_model(parent)
     old = parent._modules.get(name)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from transformer_fp8._attention.cache import InferenceParams
-from transformer_fp8._attention.tokens import Mask, Side, take_lengths, without_padding
+from transformer_fp8._attention.shared import of_own_queries
+from transformer_fp8._attention.tokens import Mask, Tokens, take_lengths, without_padding
 from transformer_fp8._core import checks, options
 from transformer_fp8._core.extension import ops
 from transformer_fp8._modules import inputs
@@ -19,6 +20,8 @@ from transformer_fp8._modules.linear import InitMethod
 from transformer_fp8._modules.multihead import MultiheadAttention
 from transformer_fp8._modules.norm import NORMS
 from transformer_fp8._modules.shortcuts import Skip, is_private
+from transformer_fp8._parallel.context import ContextParallel
+from transformer_fp8._parallel.tensor import GetTracker, TensorParallel
 from transformer_fp8.recipe import Recipe
 
 # Transformer Engine has these on by default, but reads them only under ub_tp_comm_overlap.
@@ -29,12 +32,14 @@ def _shortcuts(child: nn.Module, kind: type[nn.Module], skip: Skip) -> dict[str,
     return {"_skip": skip, "_adds_bias": True} if is_private(child, kind) else {}
 
 
-class TransformerLayer(TeModule):
+class TransformerLayer(TensorParallel, ContextParallel, TeModule):
     """Attention and an MLP, each on a residual branch. `layer_type="decoder"` adds cross-attention.
 
     GPT and Llama blocks are "encoder" layers with a causal mask. Norms come first unless
     `output_layernorm`; with `apply_residual_connection_post_layernorm` too, it is BERT's layer.
     Padded positions reach no scale, real token or gradient, and come out as zeros.
+    `set_parallel_mode` divides the heads and the MLP's width among the ranks of `tp_group`; the
+    other parallel options are `Linear`'s.
     """
 
     def __init__(
@@ -73,6 +78,15 @@ class TransformerLayer(TeModule):
         init_method: InitMethod | None = None,
         output_layer_init_method: InitMethod | None = None,
         fuse_wgrad_accumulation: bool = False,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        set_parallel_mode: bool = False,
+        sequence_parallel: bool = False,
+        get_rng_state_tracker: GetTracker | None = None,
+        cp_group: Any = None,
+        cp_global_ranks: Any = None,
+        cp_stream: Any = None,
+        cp_comm_type: str = "p2p",
         layer_number: int | None = None,
         seq_length: int | None = None,
         micro_batch_size: int | None = None,
@@ -95,6 +109,9 @@ class TransformerLayer(TeModule):
                 "and apply_residual_connection_post_layernorm"
             )
         super().__init__()
+        self._join_as_pair(
+            tp_group, tp_size, set_parallel_mode, sequence_parallel, get_rng_state_tracker
+        )
         self.layer_type, self.layer_number, self.name = layer_type, layer_number, name
         self.hidden_dropout, self.drop_path_rate = hidden_dropout, drop_path_rate
         self.apply_residual_connection_post_layernorm = post
@@ -110,6 +127,8 @@ class TransformerLayer(TeModule):
         }
         common: dict[str, Any] = {
             **norm,
+            **self._passed_on(),
+            "set_parallel_mode": set_parallel_mode,
             "normalization": normalization,
             "bias": bias,
             # Two branches that share one residual step each add their own bias.
@@ -165,7 +184,15 @@ class TransformerLayer(TeModule):
             **common,
         )
         if output_layernorm:
-            self.layernorm = NORMS[normalization](hidden_size, layernorm_epsilon, **norm)
+            self.layernorm = NORMS[normalization](
+                hidden_size,
+                layernorm_epsilon,
+                tp_group=tp_group,
+                tp_size=self.tp_size,
+                sequence_parallel=self.sequence_parallel,
+                **norm,
+            )
+        self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
 
     def forward(
         self,
@@ -204,8 +231,9 @@ class TransformerLayer(TeModule):
             inference_params,
             own_lengths,
         )
-        side, keep = tokens.queries, tokens.queries.keep
-        skip = Skip(without_padding(hidden_states, keep))
+        keep = of_own_queries(tokens, tokens.queries.keep)
+        own_keep = self._own_tokens(keep)
+        skip = Skip(without_padding(hidden_states, own_keep))
 
         attended = self.self_attention(
             skip.tensor,
@@ -221,8 +249,8 @@ class TransformerLayer(TeModule):
         )
         if self.parallel_attention_mlp:
             both = attended + self._feed_forward(skip, is_first_microbatch, keep)
-            return self._add((both, None), skip.tensor, side)
-        skip = Skip(self._add(attended, skip.tensor, side))
+            return self._add((both, None), skip.tensor, tokens, own_keep)
+        skip = Skip(self._add(attended, skip.tensor, tokens, own_keep))
 
         if encoder_output is not None:
             cross = self.inter_attention._find_tokens(
@@ -240,29 +268,32 @@ class TransformerLayer(TeModule):
                 window_size=enc_dec_window_size,
                 bottom_right_diagonal=enc_dec_bottom_right_diagonal,
                 is_first_microbatch=is_first_microbatch,
-                _tokens=cross if keep is None else cross._replace(queries=side),
+                _tokens=cross if keep is None else cross._replace(queries=tokens.queries),
                 **_shortcuts(self.inter_attention, MultiheadAttention, skip),
                 **core_options,
             )
-            skip = Skip(self._add(attended, skip.tensor, side))
+            skip = Skip(self._add(attended, skip.tensor, tokens, own_keep))
 
         fed = self._feed_forward(skip, is_first_microbatch, keep)
-        hidden = self._add(fed, skip.tensor, side)
-        return self.layernorm(hidden, _keep=keep) if self.output_layernorm else hidden
+        hidden = self._add(fed, skip.tensor, tokens, own_keep)
+        return self.layernorm(hidden, _keep=own_keep) if self.output_layernorm else hidden
 
     def _feed_forward(self, skip: Skip, is_first: bool | None, keep: Tensor | None) -> Any:
         mlp = self.layernorm_mlp
         return mlp(skip.tensor, is_first, _keep=keep, **_shortcuts(mlp, LayerNormMLP, skip))
 
-    def _add(self, outputs: tuple[Any, ...], skip: Tensor, side: Side) -> Tensor:
+    def _add(
+        self, outputs: tuple[Any, ...], skip: Tensor, tokens: Tokens, keep: Tensor | None
+    ) -> Tensor:
         """`outputs` is a branch, its bias and perhaps the norm's output, which replaces `skip`."""
         branch, bias, *normed = outputs
         dropout, drop_path = (
             (self.hidden_dropout, self.drop_path_rate) if self.training else (0.0, 0.0)
         )
-        sample, samples = None, 0
+        side, sample, samples = tokens.queries, None, 0
         if drop_path and side.segments is not None:
-            sample, samples = side.segments.sample, len(side.segments.grid_keep)
+            sample = self._own_tokens(of_own_queries(tokens, side.segments.sample))
+            samples = len(side.segments.grid_keep)
         elif drop_path:
             samples = len(side.to_grid(branch))
             sample = side.from_grid(torch.arange(samples, device=branch.device)[:, None])
@@ -274,6 +305,6 @@ class TransformerLayer(TeModule):
             drop_path,
             sample,
             samples,
-            side.keep,
+            keep,
         )
         return total

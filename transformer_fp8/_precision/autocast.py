@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -97,15 +97,34 @@ def is_fp8_available(return_reason: bool = False) -> bool | tuple[bool, str]:
     return (True, "") if return_reason else True
 
 
+@contextlib.contextmanager
+def _rewound(get_tracker: Callable[[], Any] | None, streams: Any) -> Iterator[None]:
+    if get_tracker is None:
+        yield
+        return
+    tracker = get_tracker()
+    latest = tracker.get_states()
+    tracker.set_states(dict(streams))
+    try:
+        yield
+    finally:
+        tracker.set_states(latest)
+
+
 def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """`torch.utils.checkpoint.checkpoint` with Transformer Engine's signature.
 
-    Stock checkpointing works as well. Only a compiled function that takes its recipe from
-    `fp8_autocast` needs this one.
+    Stock checkpointing works as well. This one is needed by a compiled function that takes its
+    recipe from `fp8_autocast`, and by dropout that draws from `get_rng_state_tracker`.
     """
-    for name in ("distribute_saved_activations", "tp_group", "get_rng_state_tracker"):
-        if value := kwargs.pop(name, None):
-            raise NotImplementedError(f"checkpoint: {name}={value!r} is not implemented")
+    if value := kwargs.pop("distribute_saved_activations", None):
+        raise NotImplementedError(
+            f"checkpoint: distribute_saved_activations={value!r} is not implemented. With "
+            "sequence_parallel=True each rank saves only its own tokens."
+        )
+    group_name(kwargs.pop("tp_group", None), "tp_group")  # only that option would use it
+    get_tracker = kwargs.pop("get_rng_state_tracker", None)
+    streams = None if get_tracker is None else get_tracker().get_states()
     reentrant = kwargs.pop("use_reentrant", True)
     options = {
         k: kwargs.pop(k) for k in ("context_fn", "determinism_check", "debug") if k in kwargs
@@ -113,7 +132,9 @@ def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     setting = regions.current()
 
     def replay(*inputs: Any) -> Any:
-        with regions.restored(setting) if in_backward() else contextlib.nullcontext():
+        if not in_backward():
+            return function(*inputs, **kwargs)
+        with regions.restored(setting), _rewound(get_tracker, streams):
             return function(*inputs, **kwargs)
 
     # The reentrant kind would drop the parameters' gradients if no argument wants one, and cannot

@@ -329,6 +329,12 @@ class FrozenStore(PlainStore):
 
 def check_freezable(layer: Layer, name: str, recipe: Recipe | None) -> None:
     encoding.stored_spec(recipe)
+    if getattr(layer, "_parallel", ()):
+        # Each rank would have a scale of its own, which no checkpoint could join.
+        raise NotImplementedError(
+            f"{name} has tp_size={layer.tp_size}, and cannot be frozen. Freeze a whole layer, and "
+            "split it with a DTensor plan."
+        )
     store = layer._store
     weights = [layer._parameters.get(part) for names in layer._weight_names() for part in names]
     if isinstance(store, FrozenStore):
