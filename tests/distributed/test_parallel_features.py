@@ -91,7 +91,7 @@ def _gathered_bytes_are_those_of_one_cast():
                     expected[0] = own(expected[0])
                 assert all(map(torch.equal, actual[:3], expected[:3]))
                 torch.testing.assert_close(actual[3], expected[3], rtol=1e-5, atol=1e-4)
-                te.update_scales(nn.ModuleList([layer, whole]))
+                te.update_scales()
 
 
 def _only_own_tokens_are_saved_for_backward():

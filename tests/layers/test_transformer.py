@@ -421,8 +421,8 @@ def test_a_llama_layer_saves_at_most_65_percent_of_hugging_faces_bytes(ffn, grou
         ({"activation": "swish"}, "'swish'"),
         ({"hidden_dropout": 1.5}, "1.5"),
         ({"layer_type": "decoder", "parallel_attention_mlp": True}, "parallel_attention_mlp"),
-        ({"set_parallel_mode": True}, "set_parallel_mode=True.*DTensor"),
-        ({"cp_group": "group"}, "cp_group='group'.*DTensor"),
+        ({"tp_size": 2}, "2 ranks needs set_parallel_mode=True"),
+        ({"cp_comm_type": "ring"}, "cp_comm_type.*'ring'"),
         ({"fuse_wgrad_accumulation": True}, "fuse_qkv_params"),
     ],
 )

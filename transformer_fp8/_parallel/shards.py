@@ -8,6 +8,7 @@ holds. A DTensor cannot: a stacked weight, such as gate and value, is cut sectio
 from __future__ import annotations
 
 from collections.abc import Iterator
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
 import torch
@@ -131,15 +132,18 @@ class Shard(WrapperTensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
         tensors = [t for t in pytree.tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
         first = next(tensor for tensor in tensors if isinstance(tensor, Shard))
         if func is aten.copy_.default and args[0] is first:
             first.part.copy_(part_from(args[1], first.part, first.cut, "the source"))
             return first
+        if func is aten.new_empty.default and list(args[1]) == list(first.shape):  # to stage it
+            return Shard(aten.empty_like(first.part, **kwargs), first.cut)
         alike = all(t.cut == first.cut if isinstance(t, Shard) else t.dim() == 0 for t in tensors)
         if not (alike and (func.overloadpacket in _PARTWISE or torch.Tag.pointwise in func.tags)):
             raise _refusal(str(func))
-        args, kwargs = pytree.tree_map_only(Shard, Shard.to_local, (args, kwargs or {}))
+        args, kwargs = pytree.tree_map_only(Shard, Shard.to_local, (args, kwargs))
         result = func(*args, **kwargs)
         return pytree.tree_map_only(Tensor, lambda part: Shard(part, first.cut), result)
 
@@ -167,6 +171,10 @@ class Shard(WrapperTensor):
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:
         return dict(pieces(self.part, self.cut))[tuple(index.offset)]
+
+
+# DCP may hand a state dict to another process, where an entry must still know its place.
+ForkingPickler.register(Shard, lambda shard: (Shard, (shard.part, shard.cut)))
 
 
 def _refusal(what: str) -> NotImplementedError:
