@@ -105,6 +105,6 @@ def python(*arguments):
     )
 
 
-def torchrun(*arguments):
+def torchrun(*arguments, ranks=2):
     address = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={free_port()}"]
-    return python("-m", "torch.distributed.run", "--nproc-per-node=2", *address, *arguments)
+    return python("-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address, *arguments)

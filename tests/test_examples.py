@@ -162,6 +162,17 @@ def test_a_killed_rank_stops_the_other_and_the_last_checkpoint_resumes(tmp_path)
     assert {path.name for path in folder.iterdir()} == {"step-000000024", *copies}
 
 
+def test_all_kinds_of_parallelism_together_train_as_one_rank_does():
+    script = "examples/train_parallel.py", "--steps=4"
+    runs = []
+    for result in (python(*script), torchrun(*script, "--tensor=2", "--context=2", ranks=4)):
+        assert result.returncode == 0, result.stderr
+        runs.append(list(map(float, re.findall(r"(?:loss|norm) ([\d.]+)", result.stdout))))
+    first_loss, _, last_loss, _ = runs[0]
+    assert last_loss < 0.9 * first_loss
+    assert runs[1] == pytest.approx(runs[0], rel=0.01)
+
+
 def test_compare_tells_rounding_from_an_uncopied_bias():
     result = python("examples/rounding_or_bug.py")
     _, right, wrong = result.stdout.split("\n== ")

@@ -6,3 +6,5 @@ from transformer_fp8._parallel.randomness import CudaRNGStatesTracker
 from transformer_fp8._precision.autocast import checkpoint
 
 __all__ = ["CudaRNGStatesTracker", "checkpoint", "clip_grad_norm_", "context_indices"]
+
+CudaRNGStatesTracker.__module__ = __name__  # so that a pickle names no private path

@@ -250,7 +250,7 @@ def _what_cannot_work_is_refused():
 
     layer, input = te.TransformerLayer(16, 32, 2), torch.randn(4, 1, 16)
     with (
-        context_parallel(init_device_mesh("cpu", (2,))),
+        context_parallel(init_device_mesh("cpu", (2,)), buffers=[input], buffer_seq_dims=[0]),
         pytest.raises(NotImplementedError, match="torch's context_parallel"),
     ):
         layer(input)

@@ -8,7 +8,7 @@ def test_every_enum_agrees():
     theirs = native.enums()
     ours = {
         name: {member.name: member.value for member in getattr(specs, name)}
-        for name in ("ScaleSource", "Grain", "Precision", "Recording", "Role", "Producer")
+        for name in ("ScaleSource", "Grain", "Precision", "Recording", "Role", "Producer", "Split")
     }
     ours["Format"] = {member.name: member.value for member in specs.Fp8Format}
     ours["Activation"] = {name.upper(): value for value, name in enumerate(specs.ACTIVATIONS)}

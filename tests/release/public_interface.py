@@ -14,7 +14,9 @@ MODULES = [
     "transformer_fp8.testing",
     "transformer_fp8.hf",
     "transformer_fp8.utils",
+    "transformer_fp8.distributed",
     "transformer_fp8.pytorch",
+    "transformer_fp8.pytorch.distributed",
     "transformer_fp8.pytorch.attention",
     "transformer_fp8.common.recipe",
 ]

@@ -200,8 +200,13 @@ class TensorParallel(nn.Module):
         finally:
             self._parameters.update(parts)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The operators' arguments may change, so no pickle holds them."""
+        return {key: value for key, value in super().__getstate__().items() if key != "_parallel"}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._encode()
         self._mark_split_parameters()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
