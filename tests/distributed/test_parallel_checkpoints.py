@@ -1,5 +1,6 @@
 """DCP saves a tensor-parallel model, and loads it on another number of ranks."""
 
+import backends
 import pytest
 import torch
 import torch.distributed as dist
@@ -91,3 +92,22 @@ def test_training_goes_on_through_other_degrees(tmp_path):
     for outputs in by_rank:
         errors = list(map(relative_error, outputs + ending, expected[2:]))
         assert all(error < 2e-5 for error in errors), errors
+
+
+def test_a_ranks_part_of_version_1_loads():
+    """Both files hold rank 0's half of a column-parallel weight that counts from 0 to 11."""
+    data = backends.ROOT / "tests/data"
+    pickled = torch.load(data / "split-layer-v1.pt", weights_only=False)
+    loaded = te.Linear(3, 4, bias=False, tp_size=2, parallel_mode="column")
+    state = torch.load(data / "split-state-v1.pt", weights_only=True)
+    loaded.load_state_dict(state)
+    for layer in (pickled, loaded):
+        entry = layer.state_dict()["weight"]
+        assert entry.shape == (4, 3)
+        assert entry.to_local().tolist() == [[0, 1, 2], [3, 4, 5]]
+        with pytest.raises(RuntimeError, match="tp_size=2 needs its group"):
+            layer(torch.ones(1, 3))
+
+    state["weight"].tensor_parallel_part[0] = 2
+    with pytest.raises(ValueError, match=r"version 2\. Upgrade"):
+        loaded.load_state_dict(state)

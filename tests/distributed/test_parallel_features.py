@@ -2,6 +2,7 @@
 
 import copy
 import io
+import os
 import pickle
 
 import pytest
@@ -207,6 +208,11 @@ def _copies_and_pickles_stay_parallel():
     other = te.TransformerLayer(16, 32, 2, **NO_DROPOUT, **split())
     other.load_state_dict(saved)
     assert torch.equal(other(input), layer(input))
+    files = [file.getvalue()]
+    dist.broadcast_object_list(files)
+    if dist.get_rank() == 1:
+        with pytest.raises(ValueError, match="part of rank 0 of 2, but this layer is rank 1"):
+            other.load_state_dict(torch.load(io.BytesIO(files[0]), weights_only=True))
     with pytest.raises(NotImplementedError, match=r"sum.*to_local\(\)"):
         state["layernorm_mlp.fc2_weight"].sum()
 
@@ -238,6 +244,8 @@ def _what_cannot_work_is_refused():
         (lambda: te.MultiheadAttention(8, 2, num_gqa_groups=1, **split()), r"groups \(1\)"),
         (lambda: row(torch.ones(3, 2, 4)), r"first axis of shape \[3, 2, 4\]"),
         (lambda: te.freeze(row), "tp_size=2, and cannot be frozen"),
+        (lambda: te.export(row, os.devnull), "over 2 ranks, and export needs whole layers"),
+        (lambda: te.compare(row, row, torch.ones(2, 4)), "compare needs whole layers"),
         (lambda: peft.get_peft_model(nn.Sequential(row), lora), "PEFT's adapters"),
         (lambda: te.TransformerLayer(16, 8, 2, cp_group=world), "'p2p' is not implemented"),
         (lambda: te.DotProductAttention(3, 8, cp_group=world, cp_comm_type="a2a"), r"\(3\)"),
@@ -254,7 +262,7 @@ def _what_cannot_work_is_refused():
         pytest.raises(NotImplementedError, match="torch's context_parallel"),
     ):
         layer(input)
-    assert layer(input).isfinite().all()
+    assert torch.compile(layer, fullgraph=True, backend="eager")(input).isfinite().all()
 
 
 CHECKS = [

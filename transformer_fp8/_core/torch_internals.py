@@ -217,11 +217,12 @@ def live_groups() -> dict[Any, Any]:
 
 
 def in_context_parallel() -> bool:
-    """Inside it, torch has swapped its attention function for a Python one, and notes so here."""
+    """Inside it, torch has swapped its attention function for one that it lists here for good."""
     attention = sys.modules.get(
         "torch.distributed.tensor.experimental._context_parallel._attention"
     )
-    return attention is not None and bool(attention._replaced_functions)
+    current = torch.nn.functional.scaled_dot_product_attention
+    return attention is not None and current in attention._replaced_functions
 
 
 def was_given_to_join(ddp: Any) -> bool:

@@ -19,6 +19,7 @@ from transformer_fp8._diagnose import emulation, fused, preflight, runs
 from transformer_fp8._diagnose.layer import Judgement, judge
 from transformer_fp8._diagnose.report import Finding, Report
 from transformer_fp8._modules.base import Fp8Module
+from transformer_fp8._parallel.tensor import check_whole
 from transformer_fp8._precision import regions
 from transformer_fp8._weights.store import store_of
 
@@ -52,6 +53,7 @@ def compare_with_progress(
 def _check(role: str, model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"the {role} must be an nn.Module, not {model!r}")
+    check_whole(model, "compare")
     for name, parameter in model.named_parameters():
         if parameter.is_meta or is_dtensor(parameter) or "_fsdp_wrapped" in name:
             raise ValueError(

@@ -21,6 +21,7 @@ from transformer_fp8._core.specs import BLOCK_SIDE, CastSpec, Grain
 from transformer_fp8._export import tensors
 from transformer_fp8._export.folder import Folder
 from transformer_fp8._modules.base import Fp8Module
+from transformer_fp8._parallel.tensor import check_whole
 from transformer_fp8._weights import encoding
 from transformer_fp8._weights.store import store_of
 from transformer_fp8.recipe import Recipe, _check_recipe
@@ -58,6 +59,7 @@ def export(
         raise TypeError(f"export takes an nn.Module, not {model!r}")
     _check_recipe(recipe, "recipe")
     checks.check_sizes(shard_bytes=shard_bytes)
+    check_whole(model, "export")
     chosen, left_out = _choose(model)
     ragged = [
         n for n, m in chosen.items() if m.in_features % BLOCK_SIDE or m.out_features % BLOCK_SIDE

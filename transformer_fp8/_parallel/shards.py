@@ -26,6 +26,8 @@ from transformer_fp8._core.torch_internals import (
 )
 
 aten = torch.ops.aten
+# An attribute of a part that `torch.save` wrote: [version, rank, number of ranks].
+_SAVED_MARK, _SAVED_VERSION = "tensor_parallel_part", 1
 # With the pointwise operators, those that mean the same for a part as for the whole.
 _PARTWISE = (
     *(aten.alias, aten.detach, aten.clone, aten.copy_, aten.empty_like, aten.zeros_like),
@@ -73,15 +75,25 @@ def copy_from_whole(part: Tensor, cut: Cut, whole: Tensor) -> Tensor:
     return part
 
 
+def _check_rank(rank: int, size: int, cut: Cut, key: str) -> None:
+    if (rank, size) != (cut.rank, cut.size):
+        raise ValueError(
+            f"{key} is the part of rank {rank} of {size}, but this layer is rank {cut.rank} of "
+            f"{cut.size}. Load this rank's own part or the full_tensor(), or go through DCP."
+        )
+
+
 def part_from(entry: Any, parameter: Tensor, cut: Cut, key: str) -> Any:
     """This rank's part of a state dict's entry, which may be a `Shard`, whole or a part already."""
     if isinstance(entry, Shard):
+        _check_rank(entry.cut.rank, entry.cut.size, cut, key)
         if entry.cut._replace(group=cut.group) != cut:
-            raise ValueError(
-                f"{key} is the part of rank {entry.cut.rank} of {entry.cut.size}, but this layer "
-                f"is rank {cut.rank} of {cut.size}. Load its full_tensor(), or go through DCP."
-            )
+            raise ValueError(f"{key} is cut as {entry.cut[:2]}, but this layer as {cut[:2]}")
         return entry.part
+    if (mark := getattr(entry, _SAVED_MARK, None)) is not None:
+        if mark[0] != _SAVED_VERSION:
+            raise ValueError(f"{key} is a part of version {mark[0]}. Upgrade transformer_fp8.")
+        _check_rank(mark[1], mark[2], cut, key)
     if isinstance(entry, Tensor) and list(entry.shape) == cut.whole_shape(parameter):
         device = entry.device if parameter.is_meta else None
         part = torch.empty_like(parameter.detach(), dtype=entry.dtype, device=device)
@@ -125,7 +137,9 @@ class Shard(WrapperTensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """`torch.save` writes this rank's part as an ordinary tensor, as Transformer Engine's."""
-        return self.part.__reduce_ex__(protocol)
+        saved = self.part.detach()
+        setattr(saved, _SAVED_MARK, [_SAVED_VERSION, self.cut.rank, self.cut.size])
+        return saved.__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Shard:
         return Shard(self.part.clone(), self.cut)

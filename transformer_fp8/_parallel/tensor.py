@@ -224,3 +224,12 @@ class TensorParallel(nn.Module):
 def is_split(module: object) -> bool:
     """Whether the module holds only its rank's part of a weight."""
     return isinstance(module, TensorParallel) and bool(module._cuts())
+
+
+def check_whole(model: nn.Module, user: str) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, TensorParallel) and module._parallel:
+            raise ValueError(
+                f"{name or 'the model'} is spread over {module.tp_size} ranks, and {user} needs "
+                "whole layers. Load its checkpoint into a model that has no tp_group."
+            )
