@@ -11,6 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import host_flash
 import pytest
 import torch
 from filelock import FileLock
@@ -85,17 +86,22 @@ def _call(library, name, result=ctypes.c_void_p):
 
 
 @contextlib.contextmanager
-def host_card(probe=False, **settings):
-    """Runs CPU tensors through the CUDA sources. Yields the card and its counters."""
+def host_card(probe=False, flash_fault=None, **settings):
+    """Runs CPU tensors through the CUDA sources, and the model of PyTorch's flash attention.
+
+    Yields the card and its counters.
+    """
     library = host_library("host_cuda")
     card = _call(library, "host_card", ctypes.POINTER(_Card))
     # One multiprocessor makes even small tensors take several tiles for each block.
     card[0] = _Card(**{"arch": 90, "cublas_version": 130100, "multiprocessors": 1, **settings})
     counts = _call(library, "host_counts", ctypes.POINTER(_Counts))
     try:
-        native.use_guest_backend(_call(library, "host_backend"), probe)
-        counts[0] = _Counts()
-        yield card.contents, counts.contents
+        with host_flash.active(card.contents.arch, flash_fault):
+            native.use_guest_backend(_call(library, "host_backend"), probe)
+            counts[0] = _Counts()
+            host_flash.calls().clear()
+            yield card.contents, counts.contents
     finally:
         native.use_cpu_backend(native.cpu_backend_names()[0])
 
