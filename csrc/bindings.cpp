@@ -105,6 +105,9 @@ PYBIND11_MODULE(_C, module) {
   module.def("cpu_backend_names", ops::cpu_backend_names);
   module.def("backend_name",
              [](const std::string& device) { return ops::backend_name(c10::Device(device)); });
+  module.def("flash_attention_works", [](const std::string& device) {
+    return ops::flash_attention_works(c10::Device(device));
+  });
   py::enum_<ops::Mode>(module, "Mode", py::module_local())
       .value("AUTO", ops::Mode::Auto)
       .value("PORTABLE", ops::Mode::Portable)

@@ -1,6 +1,7 @@
 #include "ops/selection.h"
 
 #include <ATen/Parallel.h>
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/DeviceGuard.h>
 
 #include <array>
@@ -20,8 +21,14 @@
 namespace tfp8::ops {
 namespace {
 
+constexpr int kMostCards = 128;
+enum class Verdict { Unknown, Passed, Failed };
+
 std::atomic<Mode> current_mode = Mode::Auto;
 std::atomic<bool> guest_failed = false;
+// If the CPU stands in for a card, the tests supply the flash operators too.
+std::atomic<bool> guest_is_card = false;
+std::atomic<Verdict> guest_flash;
 std::atomic<const Backend*> chosen_for_cpu = nullptr;
 std::atomic<void (*)(const std::string&)> warning_handler = nullptr;
 thread_local const Backend* under_probe = nullptr;
@@ -81,13 +88,12 @@ std::string objection_to(const Backend& backend, c10::Device device) {
 
 #ifdef TFP8_CUDA
 const Backend& cuda_backend_for(c10::Device device) {
-  enum class Verdict { Unknown, Passed, Failed };
   struct Card {
     std::once_flag made;
     std::unique_ptr<Backend> backend;
     std::atomic<Verdict> verdict;
   };
-  static std::array<Card, 128> cards;
+  static std::array<Card, kMostCards> cards;
   Card& card = cards.at(device.index());
   std::call_once(card.made, [&] { card.backend = adapt(make_cuda_backend(device.index())); });
 
@@ -103,6 +109,30 @@ const Backend& cuda_backend_for(c10::Device device) {
                                                                          : portable::backend();
 }
 #endif
+
+// Apart from our own kernels' verdict: attention needs neither them nor a build that has them.
+bool passes_flash_probe(std::atomic<Verdict>& verdict, c10::Device device) {
+  if (verdict != Verdict::Unknown) return verdict == Verdict::Passed;
+  const c10::DeviceGuard guard(device);
+#ifdef TFP8_CUDA
+  if (device.is_cuda() && is_capturing_cuda_graph()) return true;
+#endif
+  std::string fault;
+  try {
+    fault = probe_flash_attention(device);
+  } catch (const c10::OutOfMemoryError&) {
+    throw;
+  } catch (const std::exception& error) {
+    fault = error.what();
+    fault = fault.substr(0, fault.find('\n'));
+  }
+  verdict = fault.empty() ? Verdict::Passed : Verdict::Failed;
+  if (fault.empty()) return true;
+  warn_once("PYTORCH'S FLASH ATTENTION FAILED ITS SELF-TEST on " + device.str() + ": " + fault +
+            ". Windows, padding and packed input take another route, which is correct but slower. "
+            "Run `transformer-fp8 check` for details");
+  return false;
+}
 
 }  // namespace
 
@@ -129,6 +159,17 @@ const Backend& backend_for(c10::Device device, c10::ScalarType dtype) {
 
 std::string backend_name(c10::Device device) { return backend_for(device).name(); }
 
+bool flash_attention_works(c10::Device device) {
+  const bool is_card = device.is_cuda() || (device.is_cpu() && guest_is_card);
+  if (!is_card || current_mode == Mode::Portable) return false;
+  if (current_mode == Mode::Native) return true;
+  if (device.is_cpu()) return passes_flash_probe(guest_flash, device);
+  // A fake tensor may name a card that this machine lacks.
+  if (device.index() >= at::detail::getCUDAHooks().deviceCount()) return true;
+  static std::array<std::atomic<Verdict>, kMostCards> verdicts;
+  return passes_flash_probe(verdicts.at(device.index()), device);
+}
+
 std::vector<std::string> cpu_backend_names() {
   std::vector<std::string> names;
   for (const auto& backend : cpu_backends()) names.push_back(backend->name());
@@ -144,6 +185,7 @@ void use_cpu_backend(const std::string& name) {
   }
   TORCH_CHECK_VALUE(found != nullptr, "no backend named '", name, "' can run here");
   guest_failed = false;
+  guest_is_card = false;
   chosen_for_cpu = found;
 }
 
@@ -164,6 +206,8 @@ void use_guest_backend(const KernelBackend* kernels, bool probe) {
     objection = objection_to(backend, c10::kCPU);
   }
   guest_failed = !objection.empty();
+  guest_is_card = backend.name().starts_with("host-cuda");
+  guest_flash = probe ? Verdict::Unknown : Verdict::Passed;
   chosen_for_cpu = &backend;
   if (!objection.empty()) warn_once(objection);
 }

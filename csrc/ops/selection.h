@@ -46,6 +46,12 @@ void bar_product(Grain grain, const std::string& fault);
 // Declines if the probe barred that product.
 Declined barred_product(const Backend& backend, Grain grain);
 
+// Whether PyTorch's flash attention operators may serve a device. The first call for a card probes
+// them. If they fail, it warns once.
+bool flash_attention_works(c10::Device device);
+// Compares them with float64 on a few short sequences. Returns what went wrong, or nothing.
+std::string probe_flash_attention(c10::Device device);
+
 #ifdef TFP8_CUDA
 std::unique_ptr<KernelBackend> make_cuda_backend(int device);
 bool is_capturing_cuda_graph();
