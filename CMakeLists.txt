@@ -40,7 +40,10 @@ set(tensor_sources
     csrc/ops/norm.cpp csrc/ops/probe.cpp csrc/ops/product.cpp csrc/ops/residual.cpp
     csrc/ops/rotation.cpp csrc/ops/selection.cpp csrc/ops/source.cpp
     csrc/ops/probe_flash.cpp csrc/ops/transposition.cpp csrc/ops/update.cpp
-    csrc/layers/attention.cpp csrc/layers/builder.cpp csrc/layers/layer.cpp csrc/layers/linear.cpp
+    csrc/attention/blocks.cpp csrc/attention/blockwise.cpp csrc/attention/common.cpp
+    csrc/attention/dense.cpp csrc/attention/engines.cpp csrc/attention/flash.cpp
+    csrc/attention/tiles.cpp
+    csrc/layers/builder.cpp csrc/layers/layer.cpp csrc/layers/linear.cpp
     csrc/layers/low_rank.cpp csrc/layers/node_number.cpp csrc/layers/operators.cpp
     csrc/layers/pointwise.cpp csrc/layers/projections.cpp csrc/layers/steps.cpp
     csrc/layers/exchanges.cpp csrc/layers/parallel.cpp

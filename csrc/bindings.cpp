@@ -5,6 +5,7 @@
 #include <bit>
 #include <map>
 
+#include "attention/tiles.h"
 #include "core/plan.h"
 #include "core/tally.h"
 #include "layers/node_number.h"
@@ -67,6 +68,9 @@ std::map<std::string, Members> enums() {
                                          {"CALIBRATING", Recording::Calibrating}});
   all["Split"] = members<ops::Split>(
       {{"NONE", ops::Split::None}, {"COLUMN", ops::Split::Column}, {"ROW", ops::Split::Row}});
+  all["Engine"] = members<attention::Engine>({{"CPU_FLASH", attention::Engine::CpuFlash},
+                                              {"EFFICIENT", attention::Engine::Efficient},
+                                              {"PRODUCTS", attention::Engine::Products}});
   all["Role"] =
       members<Role>({{"INPUT", kInput}, {"WEIGHT", kWeight}, {"GRAD_OUTPUT", kGradOutput}});
   all["ScaleField"] = members<ScaleField>(

@@ -1,6 +1,5 @@
 """The layer family in stock PyTorch, written from Transformer Engine's documented behaviour."""
 
-import itertools
 
 import seeds
 import torch
@@ -76,30 +75,36 @@ def rotate(x, angles, interleaved):
 
 
 def attend(
-    q, k, v, window=(-1, -1), bottom_right=False, excluded=None, bias=0, slopes=None, scale=None
+    q,
+    k,
+    v,
+    window=(-1, -1),
+    bottom_right=False,
+    excluded=None,
+    bias=0,
+    slopes=None,
+    scale=None,
+    sinks=None,
+    dropout=1,
 ):
-    """[batch, seq, heads, width] with no padding."""
+    """[batch, seq, heads, width] with no padding. `dropout` multiplies the weights."""
     k, v = (t.repeat_interleave(q.shape[2] // k.shape[2], 2) for t in (k, v))
     scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * (scale or q.shape[-1] ** -0.5) + bias
     queries, keys = scores.shape[-2:]
-    allowed, distance = (
-        torch.ones(queries, keys, dtype=torch.bool, device="cpu"),
-        torch.zeros(queries, keys, device="cpu"),
-    )
-    for i, j in itertools.product(range(queries), range(keys)):
-        ahead = j - i - (keys - queries if bottom_right else 0)
-        distance[i, j] = abs(ahead)
-        allowed[i, j] = (window[0] < 0 or -ahead <= window[0]) and (
-            window[1] < 0 or ahead <= window[1]
-        )
-    allowed = allowed.to(q.device) if excluded is None else allowed.to(q.device) & ~excluded
+    faced = torch.arange(queries, device=q.device) + (keys - queries if bottom_right else 0)
+    ahead = torch.arange(keys, device=q.device) - faced[:, None]
+    allowed = ((-ahead <= window[0]) | (window[0] < 0)) & ((ahead <= window[1]) | (window[1] < 0))
+    allowed = allowed if excluded is None else allowed & ~excluded
     if slopes is not None:
-        scores = scores - (slopes[:, None, None] * distance.to(q.device)).to(q.dtype)
+        scores = scores - (slopes[:, None, None] * ahead.abs()).to(q.dtype)
     if q.element_size() == 2:
         # What stock PyTorch runs in a 16-bit dtype, and so the measure of its error.
         heads = F.scaled_dot_product_attention(*(t.transpose(1, 2) for t in (q, k, v)), allowed)
         return heads.transpose(1, 2).flatten(2)
-    weights = scores.masked_fill(~allowed, torch.finfo(q.dtype).min).softmax(-1) * allowed
+    scores = scores.masked_fill(~allowed, torch.finfo(q.dtype).min)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], -1)
+    weights = scores.softmax(-1)[..., :keys] * allowed * dropout
     return torch.einsum("bhqk,bkhd->bqhd", weights, v).flatten(2)
 
 

@@ -4,6 +4,7 @@ import sys as _sys
 
 from transformer_fp8 import _integrations, _stored, distributed, recipe, testing  # noqa: F401
 from transformer_fp8._attention.cache import InferenceParams
+from transformer_fp8._attention.choice import AttentionKernel
 from transformer_fp8._attention.packing import pack, unpack
 from transformer_fp8._attention.rotary import RotaryPositionEmbedding
 from transformer_fp8._convert.convert import convert, revert
@@ -37,6 +38,7 @@ from transformer_fp8.recipe import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "AttentionKernel",
     "DelayedScaling",
     "DotProductAttention",
     "Float8BlockScaling",

@@ -41,6 +41,7 @@ TWO = {
     "tensor": Case("tensor", {"qk_norm_type": "LayerNorm"}, extras="rotary"),
     "tensor alibi": Case("tensor", STACKED | BSHD | PADDED, extras="alibi"),
     "tensor decoder": Case("tensor", {"layer_type": "decoder", "fuse_qkv_params": True}),
+    "tensor sinks": Case("tensor", LLAMA | {"softmax_type": "learnable"}),
     "tensor fp8": Case("tensor", LLAMA, CURRENT, "checkpoint"),
     "sequence": Case("sequence", PADDED | BERT | {"activation": "geglu"}),
     "sequence packed": Case("sequence", PACKED | STACKED, extras="rotary checkpoint drop_path"),
@@ -56,6 +57,7 @@ TWO = {
     "context padded": Case("context", PADDED | BSHD | BERT, extras="rotary alibi"),
     "context packed": Case("context", PACKED | {"window_size": (5, 0)}, extras="rotary drop_path"),
     "context decoder": Case("context", {"layer_type": "decoder"}, extras="checkpoint"),
+    "context sinks": Case("context", PACKED | {"softmax_type": "learnable"}),
     "context bias": Case("context", {}, extras="bias"),
     "context fp8": Case("context", PACKED, DELAYED, "rotary"),
 }

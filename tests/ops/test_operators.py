@@ -1,3 +1,4 @@
+import host_flash
 import pytest
 import torch
 
@@ -34,6 +35,17 @@ def product(rows, cols, recipe=te.Float8CurrentScaling()):  # noqa: B008
 
 def norm():
     return parameter(3, 5, 20), parameter(20), parameter(20), True, False, 1e-5
+
+
+def heads(dtype=torch.float32):
+    shapes = [(2, 5, 4, 8), (2, 6, 2, 8), (2, 6, 2, 8)]
+    return [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+
+
+def blocks():
+    spans, slopes = torch.tensor([[0, 1, 4], [1, 0, 2]]), torch.rand(1, 4, 1, 1)
+    tensors = [*(t.detach() for t in heads()), spans, spans, None, None, slopes, None, None]
+    return *tensors, [3, 0, 1, 0, 1, 0, 0], 0.3, 0.0
 
 
 def stats():
@@ -130,7 +142,22 @@ SAMPLES = {
             None,
             torch.rand(2, 6) > 0.3,
         ),
-        *(False, None, 3, 0, True, None, False, torch.rand(4), 0.3, 0.0),
+        *(False, None, 3, 0, True, parameter(5, 6), False, 0.3, 0.0),
+    ),
+    "blockwise_attention": lambda: (
+        *heads(),
+        *(None, torch.rand(2, 6) > 0.3, None, None, False, True, False),
+        *(None, 3, 0, True, parameter(1, 6), False, torch.rand(4), parameter(4), 0.3, 0.0, 0),
+    ),
+    "attend_blocks": blocks,
+    "attend_blocks_backward": lambda: (
+        *(*torch.randn(2, 2, 5, 4, 8), torch.rand(2, 4, 5), True),
+        *blocks(),
+    ),
+    "flash_attention": lambda: (
+        *heads(torch.float16),
+        *(None, torch.rand(2, 6) > 0.3, None, None, 0, 0, False, None, False),
+        *(3, 0, parameter(4), 0.3, 0.0),
     ),
     "norm_linear": lambda: (*norm(), True, *product(7, 20)),
     "mlp": lambda: (*norm(), False, 3, True, *product(14, 20), *product(20, 7)),
@@ -151,7 +178,8 @@ def test_every_operator_has_a_sample():
 
 @pytest.mark.parametrize("name", SAMPLES)
 def test_opcheck(name):
-    results = torch.library.opcheck(getattr(ops, name.split()[0]).default, SAMPLES[name]())
+    with host_flash.active():
+        results = torch.library.opcheck(getattr(ops, name.split()[0]).default, SAMPLES[name]())
     assert set(results.values()) == {"SUCCESS"}
 
 
@@ -221,7 +249,13 @@ def replaced(name, index, value):
         ("add_residual", 3, torch.zeros(5, 7).bool(), r"\[5, 7\]"),
         ("residual", 3, 1.5, "1.5"),
         ("attention", 1, torch.zeros(2, 6, 3, 8), r"\[2, 6, 3, 8\]"),
-        ("attention", 12, torch.zeros(3), r"\[3, 1, 1\]"),
+        ("blockwise_attention", 16, torch.zeros(3), r"\[3, 1, 1\]"),
+        ("blockwise_attention", 17, torch.zeros(3), r"softmax_offset.*\[3\]"),
+        ("attend_blocks", 3, torch.tensor([[0, 1, 5], [1, 0, 2]]), "5 tokens from token 1"),
+        ("attend_blocks", 10, [0] * 6, "not a plan"),
+        ("attend_blocks", 12, 0.5, "needs seeds"),
+        ("attend_blocks_backward", 2, torch.zeros(2, 5, 4), r"\[2, 5, 4\]"),
+        ("flash_attention", 10, torch.zeros(2), "for inference"),
         ("mlp", 7, 99, "activation 99"),
         ("layer", 0, torch.zeros(5, 31), "31 features"),
         ("layer", 1, [7], "step 7"),

@@ -11,6 +11,7 @@ def test_every_enum_agrees():
         for name in ("ScaleSource", "Grain", "Precision", "Recording", "Role", "Producer", "Split")
     }
     ours["Format"] = {member.name: member.value for member in specs.Fp8Format}
+    ours["Engine"] = {member.name: member.value for member in specs.Engine}
     ours["Activation"] = {name.upper(): value for value, name in enumerate(specs.ACTIVATIONS)}
     for fields, size in (("ScaleField", specs.RECORD_SIZE), ("TallyField", specs.TALLY_SIZE)):
         ours[fields] = {name: getattr(specs, name) for name in theirs[fields]}

@@ -23,6 +23,13 @@ class Step(NamedTuple):
         return [past + new for past, new in zip(self.past, self.new, strict=True)]
 
 
+def on_device(integers: list[Any], device: torch.device) -> Tensor:
+    """Through pinned memory, or the copy would wait for the stream."""
+    if device.type != "cuda" or torch.compiler.is_compiling():
+        return torch.tensor(integers, device=device)
+    return torch.tensor(integers, device="cpu", pin_memory=True).to(device, non_blocking=True)
+
+
 class InferenceParams:
     """Keys and values for decoding. Before each step call `pre_step({sequence id: new tokens})`.
 
@@ -113,7 +120,7 @@ class InferenceParams:
         return step
 
     def _append(self, layer: int, step: Step, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Stores `[batch, new, heads, width]`, and returns all of each sequence so far."""
+        """Stores `[batch, new, heads, width]`, and returns rows that start with each sequence."""
         if layer not in self._tensors:
             found = (key.shape[2], key.shape[3], value.shape[3], key.dtype)
             for (name, expected), actual in zip(self._expected.items(), found, strict=True):
@@ -129,14 +136,16 @@ class InferenceParams:
 
         # Sequences in step with each other, in neighbouring rows, need neither a loop nor a copy.
         batch = len(step.rows)
+        in_place = step.rows == list(range(step.rows[0], step.rows[0] + batch))
         rows: Any = slice(step.rows[0], step.rows[0] + batch)
-        if step.rows != list(range(rows.start, rows.stop)):
-            rows = step.rows
+        if not in_place:
+            rows = on_device(step.rows, key.device)
         writes = list(zip(range(batch), step.rows, step.past, step.new, strict=True))
         if len({*zip(step.past, step.new, strict=True)}) == 1:
             writes = [(slice(None), rows, step.past[0], step.new[0])]  # type: ignore[list-item]
         for stored, fresh in zip(self._tensors[layer], (key, value), strict=True):
             for source, row, past, new in writes:
                 stored[row, past : past + new] = fresh[source, :new].detach()
-        keys, values = (stored[rows, : max(step.totals)] for stored in self._tensors[layer])
+        length = self.max_sequence_length if in_place else max(step.totals)
+        keys, values = (stored[rows, :length] for stored in self._tensors[layer])
         return keys, values

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from transformer_fp8._attention.cache import on_device
 from transformer_fp8._core.checks import check_choice
 from transformer_fp8._core.torch_internals import assert_on_device
-
-# Sequences up to this long share a bucket: another kernel call would cost more than their padding.
-_SHORTEST_BUCKET = 31
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,10 +55,9 @@ def pack(padded: Tensor, padding_mask: Tensor, qkv_format: str = "bshd") -> tupl
         )
     real = ~padding_mask.reshape(places.shape).to(padded.device)
     lengths = real.sum(1)
-    cu_seqlens = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]).int()
-    on_host = vars(cu_seqlens)["_lengths"] = lengths.tolist()
+    on_host = lengths.tolist()
     packing = Packing(
-        cu_seqlens,
+        cumulative(on_host, padded.device),
         max(on_host, default=0),
         places[real],
         (padded.shape[0], padded.shape[1]),
@@ -77,6 +73,14 @@ def unpack(tokens: Tensor, packing: Packing) -> Tensor:
     return torch.unflatten(padded.index_copy(0, packing.indices, tokens), 0, packing.padded_shape)
 
 
+def cumulative(lengths: list[int], device: torch.device) -> Tensor:
+    """`cu_seqlens` that remember their lengths, so that nobody need wait to read them back."""
+    cu_seqlens = on_device([0, *lengths], device).cumsum(0, dtype=torch.int32)
+    if not torch.compiler.is_compiling():
+        vars(cu_seqlens)["_lengths"] = lengths
+    return cu_seqlens
+
+
 def check_cumulative(cu_seqlens: Tensor) -> None:
     if (
         cu_seqlens.dim() != 1
@@ -90,100 +94,72 @@ def check_cumulative(cu_seqlens: Tensor) -> None:
 
 
 class Segments:
-    """Maps thd tokens to a `[batch, longest]` grid for the attention kernel alone.
-
-    With `longest` given, nothing here waits for the device.
-    """
+    """Where each sequence lies among thd tokens. Making one never waits for the device."""
 
     def __init__(
         self, cu_seqlens: Tensor, padded: Tensor | None, longest: int | None, total: int
     ) -> None:
         check_cumulative(cu_seqlens)
-        bounds = (cu_seqlens if padded is None else padded).long()
-        if bounds.shape != cu_seqlens.shape:
-            raise ValueError(f"padded cu_seqlens has {len(bounds)} entries, not {len(cu_seqlens)}")
-        starts, lengths = bounds[:-1], cu_seqlens.diff()
-        self.lengths: list[int] | None = None
+        edges = (cu_seqlens if padded is None else padded).long()
+        if edges.shape != cu_seqlens.shape:
+            raise ValueError(f"padded cu_seqlens has {len(edges)} entries, not {len(cu_seqlens)}")
+        self.count, self.has_gaps = len(cu_seqlens) - 1, padded is not None
+        self.starts, self.lengths = edges[:-1], cu_seqlens.diff()
+        self.cu_seqlens = cu_seqlens
+
+        readable = cu_seqlens.is_cpu and not torch.compiler.is_compiling()
+        self._on_host: list[int] | None = None
         if not torch.compiler.is_compiling():
-            free = cu_seqlens.is_cpu or longest is None
-            self.lengths = lengths.tolist() if free else vars(cu_seqlens).get("_lengths")
-        longest = int(lengths.max()) if longest is None else longest
-        fits = (lengths >= 0) & (lengths <= longest) & (lengths <= bounds.diff())
+            self._on_host = self.lengths.tolist() if readable else vars(cu_seqlens).get("_lengths")
+        self.longest = longest  # None if only the device knows
+        if longest is None and self._on_host is not None:
+            self.longest = max(self._on_host)
+        self.length_limit = total if self.longest is None else self.longest
+        self.fill_the_tokens = (
+            self._on_host is not None and not self.has_gaps and sum(self._on_host) == total
+        )
+
+        starts, lengths = self.starts, self.lengths
+        fits = (lengths >= 0) & (lengths <= self.length_limit) & (lengths <= edges.diff())
         valid = (fits & (starts >= 0) & (starts + lengths <= total)).all()
-        if valid.is_cpu and not torch.compiler.is_compiling() and not valid:
+        if readable and not valid:
             raise ValueError(
                 f"cu_seqlens {cu_seqlens.tolist()} does not describe {total} tokens in sequences "
-                f"of at most {longest}"
+                f"of at most {self.length_limit}"
             )
         assert_on_device(valid, "cu_seqlens does not fit the tokens or max_seqlen")
 
-        steps, tokens = (
-            torch.arange(longest, device=bounds.device),
-            torch.arange(total, device=bounds.device),
-        )
-        self.grid_keep = steps < lengths[:, None]
-        self._grid_token = torch.where(self.grid_keep, starts[:, None] + steps, 0)
+        tokens = torch.arange(total, device=edges.device)
         self.sample = (torch.searchsorted(starts.contiguous(), tokens, right=True) - 1).clamp_min(0)
         offset = tokens - starts[self.sample]
         self.keep = (offset >= 0) & (offset < lengths[self.sample])
         self.position = torch.where(self.keep, offset, 0)
 
-    def to_grid(
-        self, tokens: Tensor, samples: Tensor | None = None, width: int | None = None
-    ) -> Tensor:
+    def spans(self) -> Tensor:
+        """Each sequence's row, start and length, on the host. Waits unless they are known."""
+        starts, lengths = self.starts, self.lengths
+        if self._on_host is not None and not (self.has_gaps or lengths.is_cpu):
+            lengths = torch.tensor(self._on_host, device="cpu")
+            starts = lengths.cumsum(0) - lengths
+        spans = torch.stack([torch.zeros_like(starts), starts, lengths.long()], 1)
+        return spans if spans.is_meta else spans.cpu()
+
+    # A [sequences, longest] grid is for the cache and for a bias, which have that size themselves.
+
+    def _steps(self) -> Tensor:
+        longest = int(self.lengths.max()) if self.longest is None else self.longest
+        return torch.arange(longest, device=self.lengths.device)
+
+    def grid_keep(self) -> Tensor:
+        return self._steps() < self.lengths[:, None]
+
+    def to_grid(self, tokens: Tensor) -> Tensor:
         """Places outside `grid_keep` hold arbitrary tokens."""
-        places = self._grid_token if samples is None else self._grid_token[samples, :width]
+        places = (self.starts[:, None] + self._steps()).clamp_max(len(tokens) - 1)
         if len(tokens) == 0:
             return tokens.new_zeros(*places.shape, *tokens.shape[1:]) + tokens.sum()
         return torch.unflatten(tokens.index_select(0, places.flatten()), 0, places.shape)
 
     def from_grid(self, grid: Tensor) -> Tensor:
         tokens = grid.flatten(0, 1).index_select(0, self.sample * grid.shape[1] + self.position)
-        return torch.where(self.keep[:, None], tokens, 0)
-
-
-def in_buckets(
-    attend: Callable[..., Tensor],
-    queries: Segments,
-    keys: Segments,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-) -> Tensor:
-    """Runs sequences of like length together, so that one long one does not pad all the others.
-
-    `attend(query, key, value, query_keep, key_keep)` works on a grid. Lengths must be on the host.
-    """
-    assert queries.lengths is not None
-    assert keys.lengths is not None
-    buckets: dict[int, list[int]] = {}
-    for sample, pair in enumerate(zip(queries.lengths, keys.lengths, strict=True)):
-        buckets.setdefault(max(_SHORTEST_BUCKET, max(pair) - 1).bit_length(), []).append(sample)
-
-    # Through pinned memory, or the copy would wait for the stream.
-    order = [sample for bucket in buckets.values() for sample in bucket]
-    samples = torch.tensor(order, device="cpu", pin_memory=query.is_cuda).to(
-        query.device, non_blocking=True
-    )
-    outputs, starts, done = [], [], 0
-    for bucket, chosen in zip(
-        buckets.values(), samples.split([*map(len, buckets.values())]), strict=True
-    ):
-        rows, cols = (
-            max(lengths[i] for i in bucket) for lengths in (queries.lengths, keys.lengths)
-        )
-        grids = (
-            queries.to_grid(query, chosen, rows),
-            keys.to_grid(key, chosen, cols),
-            keys.to_grid(value, chosen, cols),
-        )
-        outputs.append(
-            attend(*grids, queries.grid_keep[chosen, :rows], keys.grid_keep[chosen, :cols]).flatten(
-                0, 1
-            )
-        )
-        starts.append(done + rows * torch.arange(len(bucket), device=query.device))
-        done += rows * len(bucket)
-    start_of = torch.empty_like(samples).index_copy(0, samples, torch.cat(starts))
-    places = torch.where(queries.keep, start_of[queries.sample] + queries.position, 0)
-    return torch.where(queries.keep[:, None], torch.cat(outputs).index_select(0, places), 0)
+        return torch.where(self.keep[:, None, None], tokens, 0)

@@ -12,6 +12,7 @@ from transformer_fp8._attention.cache import Step
 from transformer_fp8._attention.tokens import Side, positions
 from transformer_fp8._core import checks
 from transformer_fp8._core.extension import ops
+from transformer_fp8._core.torch_internals import assert_on_device
 
 
 class RotaryPositionEmbedding(nn.Module):
@@ -89,16 +90,23 @@ def rotated(
             f"rotary_pos_emb must have shape [seq, 1, 1, dim], not {tuple(table.shape)}"
         )
     segments = side.segments
-    length = heads.shape[side.format == "bshd"] if segments is None else segments.grid_keep.shape[1]
+    table = table[:, 0, 0]
+    length: int | None = heads.shape[1 if side.format == "bshd" else 0]
+    if segments is not None:
+        length = segments.longest
+    if length is None:
+        assert_on_device(
+            (side.lengths() <= len(table)).all(), "rotary_pos_emb covers too few positions"
+        )
+        length = len(table)
     if (needed := length if step is None else max(step.totals)) > len(table):
         raise ValueError(f"rotary_pos_emb covers {len(table)} positions, but {needed} are needed")
 
-    table = table[:, 0, 0]
     angles = table[None, :length] if step is None else table[positions(step, length, table.device)]
     output: Tensor
     if segments is None:
         output = ops.rotary.default(heads, side.from_grid(angles), interleaved)
     else:
         angles = angles[0 if step is None else segments.sample, segments.position]
-        output = ops.rotary.default(heads[None], angles[None], interleaved)[0]
+        output = ops.rotary.default(heads[None], angles[None], interleaved).squeeze(0)
     return output

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import enum
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from transformer_fp8._attention.cache import InferenceParams, Step
-from transformer_fp8._attention.packing import Segments, check_cumulative
+from transformer_fp8._attention.cache import InferenceParams, Step, on_device
+from transformer_fp8._attention.packing import Segments, check_cumulative, cumulative
 from transformer_fp8._core.checks import check_choice
 from transformer_fp8._core.warnings import warn_once
 from transformer_fp8._parallel.context import Exchange
@@ -51,7 +52,7 @@ class Side(NamedTuple):
     """The queries' or the keys' tokens."""
 
     format: str
-    grid_keep: Tensor | None  # [batch, tokens]; None if all are real
+    grid_keep: Tensor | None  # [batch, tokens]; None if all are real, or if they are packed
     segments: Segments | None = None
 
     @property
@@ -73,14 +74,38 @@ class Side(NamedTuple):
     def from_grid(self, grid: Tensor) -> Tensor:
         return self.to_grid(grid) if self.segments is None else self.segments.from_grid(grid)
 
+    def to_rows(self, tensor: Tensor) -> Tensor:
+        """Like `to_grid`, but always a view: packed tokens stay in one row."""
+        return self.to_grid(tensor) if self.segments is None else tensor[None]
+
+    def from_rows(self, rows: Tensor) -> Tensor:
+        return self.to_grid(rows) if self.segments is None else rows.squeeze(0)
+
+    def lengths(self) -> Tensor:
+        """Of a side that is padded or packed."""
+        if self.segments is not None:
+            return self.segments.lengths
+        assert self.grid_keep is not None
+        return self.grid_keep.sum(1)
+
+
+class Pairing(enum.Enum):
+    """What the host knows of how the keys' padding or packing relates to the queries'."""
+
+    UNRELATED = enum.auto()
+    PRESUMED = enum.auto()  # self-attention, but each side has its own mask or lengths
+    SAME = enum.auto()
+    SAME_TAIL = enum.auto()  # the same, and all padding is at the end
+
 
 class Tokens(NamedTuple):
     queries: Side
     keys: Side
     mask: Tensor | None = None  # an arbitrary mask
-    same_tail: bool = False  # both sides are padded alike, and at the end
+    pairing: Pairing = Pairing.UNRELATED
     step: Step | None = None
     cached_keep: Tensor | None = None
+    cache_masked: bool = False  # a mask hides more of the cache than the room not yet filled
     exchanges: tuple[Exchange, ...] = ()  # under context parallelism, the queries' and the keys'
 
 
@@ -104,22 +129,30 @@ def find_tokens(
             raise ValueError(
                 "thd input has no padding and takes no attention_mask: pass cu_seqlens_q"
             )
-        return _packed(query, key, lengths, cache)
+        return _packed(query, key, lengths, cache, same_tokens)
 
     shapes = [t.shape[:2] if format == "bshd" else (t.shape[1], t.shape[0]) for t in (query, key)]
     arbitrary, query_mask, key_mask = _sort_mask(mask, mask_type)
     if cache is not None:
         step = cache._current(*shapes[0])
         keep, cached_keep = _cached(step, shapes[0][1], key_mask, query.device)
-        return Tokens(Side(format, keep), Side(format, keep), arbitrary, False, step, cached_keep)
+        side, masked = Side(format, keep), key_mask is not None
+        return Tokens(side, side, arbitrary, Pairing.UNRELATED, step, cached_keep, masked)
 
     if same_tokens and query_mask is None and mask_type != "arbitrary":
         query_mask = key_mask
     keeps = [_keep(*side) for side in zip((query_mask, key_mask), lengths, shapes, strict=True)]
     if "padding" in mask_type and keeps[0] is None and keeps[1] is None:
         raise ValueError(f"the mask type {mask_type!r} needs an attention_mask or cu_seqlens_q")
-    same_tail = mask is None and lengths[0].cumulative is lengths[1].cumulative
-    return Tokens(Side(format, keeps[0]), Side(format, keeps[1]), arbitrary, same_tail)
+    pairing = Pairing.UNRELATED
+    if keeps[0] is not None and keeps[1] is not None and shapes[0] == shapes[1]:
+        if query_mask is not None and query_mask is key_mask:
+            pairing = Pairing.SAME
+        elif query_mask is key_mask and lengths[0].cumulative is lengths[1].cumulative:
+            pairing = Pairing.SAME_TAIL
+        elif same_tokens:
+            pairing = Pairing.PRESUMED
+    return Tokens(Side(format, keeps[0]), Side(format, keeps[1]), arbitrary, pairing)
 
 
 def _is_padding(mask: object) -> bool:
@@ -187,7 +220,7 @@ def _keep(mask: Tensor | None, lengths: Lengths, shape: Any) -> Tensor | None:
 def _first(counts: list[int], length: int, device: torch.device) -> Tensor | None:
     if min(counts) == length:
         return None
-    return torch.arange(length, device=device) < torch.tensor(counts, device=device)[:, None]
+    return torch.arange(length, device=device) < on_device(counts, device)[:, None]
 
 
 def _cached(
@@ -207,23 +240,27 @@ def _cached(
 
 def positions(step: Step, length: int, device: torch.device) -> Tensor:
     """`[batch, length]` places in the cache. Those of padding are only kept in range."""
-    past = torch.tensor(step.past, device=device)
+    past = on_device(step.past, device)
     return (past[:, None] + torch.arange(length, device=device)).clamp_max(max(step.totals) - 1)
 
 
 def _packed(
-    query: Tensor, key: Tensor, lengths: tuple[Lengths, Lengths], cache: InferenceParams | None
+    query: Tensor,
+    key: Tensor,
+    lengths: tuple[Lengths, Lengths],
+    cache: InferenceParams | None,
+    same_tokens: bool,
 ) -> Tokens:
     step = None if cache is None else cache._current()
     if step is not None:
-        bounds = torch.tensor([0, *step.new], device=query.device).cumsum(0)
+        bounds = cumulative(step.new, query.device)
         lengths = (Lengths(bounds, lengths[0].padded, max(step.new)),) * 2
 
     def side(given: Lengths, tensor: Tensor, name: str) -> Side:
         if given.cumulative is None:
             raise ValueError(f"thd input needs cu_seqlens_{name}")
         segments = Segments(given.cumulative, given.padded, given.longest, len(tensor))
-        return Side("thd", segments.grid_keep, segments)
+        return Side("thd", None, segments)
 
     queries = side(lengths[0], query, "q")
     alike = (
@@ -231,7 +268,9 @@ def _packed(
     )
     keys = queries if alike and len(query) == len(key) else side(lengths[1], key, "kv")
     if step is None:
-        return Tokens(queries, keys, same_tail=keys is queries)
+        if keys is queries:
+            return Tokens(queries, keys, pairing=Pairing.SAME_TAIL)
+        return Tokens(queries, keys, pairing=Pairing.PRESUMED if same_tokens else Pairing.UNRELATED)
     return Tokens(
         queries, keys, step=step, cached_keep=_first(step.totals, max(step.totals), query.device)
     )

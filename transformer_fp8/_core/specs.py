@@ -44,6 +44,14 @@ class Recording(IntEnum):
     CALIBRATING = 2
 
 
+class Engine(IntEnum):
+    """Which of PyTorch's kernels computes a block of attention."""
+
+    CPU_FLASH = 0
+    EFFICIENT = 1
+    PRODUCTS = 2  # matrix products and a softmax
+
+
 class Split(IntEnum):
     """Which of a weight's axes is divided among the ranks. A column is an output feature."""
 

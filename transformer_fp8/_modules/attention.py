@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
-from torch import Tensor
+from torch import Tensor, nn
 
+from transformer_fp8._attention import kernels, operands, scores
 from transformer_fp8._attention.cache import InferenceParams
-from transformer_fp8._attention.packing import in_buckets
+from transformer_fp8._attention.choice import AttentionKernel
+from transformer_fp8._attention.scores import Scores, Window
 from transformer_fp8._attention.shared import find_all_tokens
 from transformer_fp8._attention.tokens import (
     FORMATS,
@@ -21,44 +23,28 @@ from transformer_fp8._attention.tokens import (
     take_lengths,
 )
 from transformer_fp8._core import checks, options
-from transformer_fp8._core.extension import ops
 from transformer_fp8._modules import inputs
 from transformer_fp8._modules.base import TeModule
 from transformer_fp8._parallel.context import ContextParallel, Ranks
 from transformer_fp8._parallel.tensor import GetTracker, TensorParallel
-
-Window = tuple[int, int]
-_BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
-
-
-def _check_window(window: Any) -> None:
-    if window is not None and not (
-        isinstance(window, tuple | list)
-        and len(window) == 2
-        and all(isinstance(n, int) and n >= -1 for n in window)
-    ):
-        raise ValueError(f"window_size must be (left, right), each -1 or more, not {window!r}")
-
-
-def _alibi_slopes(heads: int, device: torch.device) -> Tensor:
-    """The ALiBi paper's: a geometric series, filled in from the next one if heads is no power of
-    2."""
-    power = 1 << (heads.bit_length() - 1)
-    steps = torch.cat(
-        [
-            torch.arange(1, power + 1, device=device),
-            torch.arange(heads - power, device=device) + 0.5,
-        ]
-    )
-    return torch.exp2(steps.float() * (-8 / power))
 
 
 class DotProductAttention(TensorParallel, ContextParallel, TeModule):
     """Transformer Engine's attention, over PyTorch's fused kernels, always in high precision.
 
     In a mask, True excludes. Padding may be on either side; padded queries, and queries that may
-    see nothing, give zeros. The output merges the heads.
+    see nothing, give zeros. The output merges the heads. Memory is linear in the tokens, unless
+    a mask or bias is square; `last_kernel` says what ran.
+
+    `softmax_type` adds a sink, which is one more score in each softmax, with no value. It is 0
+    for "off-by-one". For "learnable" it is the parameter `softmax_offset`, with an entry for each
+    of this rank's heads, made with `params_dtype` on `device`.
     """
+
+    # Class-level defaults: an unpickled module never ran our __init__.
+    softmax_type = "vanilla"
+    _last_kernel: tuple[str, ...] = ()
+    softmax_offset: nn.Parameter | None
 
     def __init__(
         self,
@@ -73,6 +59,7 @@ class DotProductAttention(TensorParallel, ContextParallel, TeModule):
         bottom_right_diagonal: bool | None = None,
         attention_type: str = "self",
         softmax_scale: float | None = None,
+        softmax_type: str = "vanilla",
         tp_group: Any = None,
         tp_size: int = 1,
         sequence_parallel: bool = False,
@@ -82,6 +69,8 @@ class DotProductAttention(TensorParallel, ContextParallel, TeModule):
         cp_stream: Any = None,
         cp_comm_type: str = "p2p",
         layer_number: int | None = None,
+        params_dtype: torch.dtype | None = None,
+        device: Any = None,
         name: str | None = None,
         **unsupported: Any,
     ) -> None:
@@ -99,10 +88,11 @@ class DotProductAttention(TensorParallel, ContextParallel, TeModule):
         checks.check_range(0, 1, attention_dropout=attention_dropout)
         checks.check_choice("qkv_format", qkv_format, FORMATS)
         checks.check_choice("attention_type", attention_type, ("self", "cross"))
-        _check_window(window_size)
+        checks.check_choice("softmax_type", softmax_type, ("vanilla", "off-by-one", "learnable"))
+        scores.check_window(window_size)
         super().__init__()
         self._join(tp_group, tp_size, None, sequence_parallel, get_rng_state_tracker)
-        self._share("num_attention_heads", num_attention_heads)
+        own_heads = self._share("num_attention_heads", num_attention_heads)
         self._share("num_gqa_groups", groups)
         self.num_attention_heads, self.num_gqa_groups, self._widths = (
             num_attention_heads,
@@ -114,7 +104,30 @@ class DotProductAttention(TensorParallel, ContextParallel, TeModule):
         self.window_size, self.bottom_right_diagonal = window_size, bottom_right_diagonal
         self.softmax_scale = widths[0] ** -0.5 if softmax_scale is None else softmax_scale
         self.layer_number, self.name = layer_number, name
+        self.softmax_type = softmax_type
+        self.register_parameter("softmax_offset", None)
+        if softmax_type == "learnable":
+            dtype = options.one_dtype(None, params_dtype)
+            self.softmax_offset = nn.Parameter(torch.zeros(own_heads, dtype=dtype, device=device))
+            self._mark_split_parameters()
         self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
+
+    def reset_parameters(self) -> None:
+        if self.softmax_type == "learnable" and self.softmax_offset is not None:
+            nn.init.zeros_(self.softmax_offset)
+
+    @property
+    def last_kernel(self) -> AttentionKernel | None:
+        """The kernel of the latest call, and why it was chosen. None before the first.
+
+        Under `torch.compile` it is that of the latest call that was traced.
+        """
+        return AttentionKernel(*self._last_kernel) if self._last_kernel else None
+
+    def _split_axes(self) -> dict[str, tuple[int, tuple[int, ...]]]:
+        if self.softmax_type != "learnable":
+            return {}
+        return {"softmax_offset": (0, (self.num_attention_heads // self.tp_size,))}
 
     def _check_context(self, ranks: Ranks) -> None:
         if self.num_gqa_groups % (self.tp_size * ranks.size):
@@ -125,9 +138,9 @@ class DotProductAttention(TensorParallel, ContextParallel, TeModule):
 
     def forward(
         self,
-        query_layer: Tensor,
-        key_layer: Tensor,
-        value_layer: Tensor,
+        query_layer: Tensor | None = None,
+        key_layer: Tensor | None = None,
+        value_layer: Tensor | None = None,
         attention_mask: Mask = None,
         qkv_format: str | None = None,
         *,
@@ -140,92 +153,121 @@ class DotProductAttention(TensorParallel, ContextParallel, TeModule):
         checkpoint_core_attention: bool = False,
         recompute_core_attention: bool = False,
         inference_params: InferenceParams | None = None,
+        qkv_layer: Tensor | None = None,
+        kv_layer: Tensor | None = None,
+        qkv_interleave_dim: int = -3,
         _tokens: Tokens | None = None,
         _position: Callable[[Tensor, Tensor], Any] | None = None,
         **other: Any,
     ) -> Tensor:
-        """Also takes `cu_seqlens_q`, `cu_seqlens_q_padded`, `max_seqlen_q` and their `kv` twins."""
-        inputs.refuse_unusual(self, query_layer, key_layer, value_layer)
+        """Also takes `cu_seqlens_q`, `cu_seqlens_q_padded`, `max_seqlen_q` and their `kv` twins.
+
+        `qkv_layer` stands for query, key and value, and `kv_layer` for the last two, stacked on
+        the axis `qkv_interleave_dim`: -3 is before the heads, and -2 after them.
+        """
+        separate = (query_layer, key_layer, value_layer)
+        inputs.refuse_unusual(self, *separate, qkv_layer, kv_layer)
+        query, key, value = operands.unstacked(separate, qkv_layer, kv_layer, qkv_interleave_dim)
         lengths = take_lengths(other)
         options.reject_unsupported("DotProductAttention.forward", other)
-        format, mask_type = (
-            qkv_format or self.qkv_format,
-            mask_type_named(attn_mask_type or self.attn_mask_type),
-        )
-        self._check_heads(format, query_layer, key_layer, value_layer)
+        format = qkv_format or self.qkv_format
+        mask_type = mask_type_named(attn_mask_type or self.attn_mask_type)
+        self._check_heads(format, query, key, value)
         cross = self.attention_type == "cross"
         tokens = _tokens or find_all_tokens(
             self._ranks,
             format,
             mask_type,
             attention_mask,
-            query_layer,
-            key_layer,
+            query,
+            key,
             lengths,
             inference_params,
             cross,
         )
-        reach = self._reach(mask_type, window_size, bottom_right_diagonal, tokens.step is not None)
-        bias = self._bias(
-            core_attention_bias_type, core_attention_bias, alibi_slopes, query_layer.device
+
+        scores.check_window(window_size)
+        if bottom_right_diagonal is None:
+            bottom_right_diagonal = self.bottom_right_diagonal
+        reach = scores.reach_of(
+            mask_type,
+            window_size or self.window_size,
+            bottom_right_diagonal,
+            tokens.step is not None,
         )
-        dropout = self.attention_dropout if self.training else 0.0
+        scoring = self._scores(
+            reach,
+            tokens.mask,
+            core_attention_bias_type,
+            core_attention_bias,
+            alibi_slopes,
+            query.device,
+        )
+
         if tokens.exchanges:
-            r = self._ranks
-            query_layer = tokens.exchanges[0].by_heads(query_layer)
-            key_layer, value_layer = [
-                tokens.exchanges[1].by_heads(t) for t in (key_layer, value_layer)
-            ]
+            of_queries, of_keys = tokens.exchanges
+            query, key, value = (
+                of_queries.by_heads(query),
+                of_keys.by_heads(key),
+                of_keys.by_heads(value),
+            )
             if _position is not None:
-                query_layer, key_layer = _position(query_layer, key_layer)
-            bias = r.own_heads(bias[0], -3), bias[1], r.own_heads(bias[2], -1)
-            tokens = tokens._replace(mask=r.own_heads(tokens.mask, -3))
-
-        def on_grid(query: Tensor, key: Tensor, value: Tensor, *keeps: Tensor | None) -> Any:
-            masks = (*keeps, tokens.same_tail, tokens.mask)
-            return ops.attention.default(
-                query, key, value, *masks, *reach, *bias, self.softmax_scale, dropout
-            ).flatten(2)
-
-        def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            queries, keys = tokens.queries, tokens.keys
-            alike = (
-                tokens.step is None
-                and core_attention_bias is None
-                and (alibi_slopes is None or alibi_slopes.dim() == 1)
-            )
-            if (
-                alike
-                and queries.segments
-                and keys.segments
-                and any(queries.segments.lengths or ())
-                and keys.segments.lengths
-            ):
-                return in_buckets(on_grid, queries.segments, keys.segments, query, key, value)
-            key, value, key_keep = keys.to_grid(key), keys.to_grid(value), keys.grid_keep
-            if inference_params is not None and tokens.step is not None:
-                layer = id(self) if self.layer_number is None else self.layer_number
-                key, value = inference_params._append(layer, tokens.step, key, value)
-                key_keep = tokens.cached_keep
-            return queries.from_grid(
-                on_grid(queries.to_grid(query), key, value, queries.grid_keep, key_keep)
-            ).contiguous()
-
-        own = dropout and not self.sequence_parallel
-        with self._own_randomness() if own else contextlib.nullcontext():
-            if not (checkpoint_core_attention or recompute_core_attention):
-                output = attend(query_layer, key_layer, value_layer)
-            else:
-                output = torch.utils.checkpoint.checkpoint(
-                    attend, query_layer, key_layer, value_layer, use_reentrant=False
-                )
+                query, key = _position(query, key)
+        query, key, value = (operands.autocast(tensor) for tensor in (query, key, value))
+        if inference_params is None:
+            laid_out = operands.laid_out(query, key, value, tokens)
+        else:
+            layer = id(self) if self.layer_number is None else self.layer_number
+            laid_out = operands.with_cache(query, key, value, tokens, inference_params, layer)
+        output = self._attend(
+            laid_out, scoring, checkpoint_core_attention or recompute_core_attention
+        )
         if tokens.exchanges:
-            output = (
-                tokens.exchanges[0]
-                .by_tokens(torch.unflatten(output, -1, (-1, self._widths[1])))
-                .flatten(-2)
+            output = tokens.exchanges[0].by_tokens(output)
+        return output.flatten(-2).contiguous()
+
+    def _scores(
+        self,
+        reach: scores.Reach,
+        mask: Tensor | None,
+        bias_type: str,
+        bias: Tensor | None,
+        slopes: Tensor | None,
+        device: torch.device,
+    ) -> Scores:
+        """For the heads that this rank attends with."""
+        scores.check_bias(bias_type, bias, slopes)
+        if bias_type == "alibi" and slopes is None:
+            slopes = scores.standard_slopes(self.num_attention_heads, device)
+            slopes = slopes.chunk(self.tp_size)[self._tp_rank]
+        sinks: Tensor | None = None
+        if self.softmax_type == "learnable":
+            sinks = self.softmax_offset
+        elif self.softmax_type == "off-by-one":
+            sinks = torch.zeros(self.num_attention_heads // self.tp_size, device=device)
+        if (ranks := self._ranks) is not None:
+            mask, bias = ranks.own_heads(mask, -3), ranks.own_heads(bias, -3)
+            slopes, sinks = ranks.own_heads(slopes, -1), ranks.own_heads(sinks, -1)
+        dropout = self.attention_dropout if self.training else 0.0
+        scale_bias = bias_type == "pre_scale_bias"
+        return Scores(reach, mask, bias, scale_bias, slopes, sinks, self.softmax_scale, dropout)
+
+    def _attend(self, laid_out: operands.Operands, scoring: Scores, recompute: bool) -> Tensor:
+        def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            output, kernel = kernels.attend(laid_out.holding(query, key, value), scoring)
+            _note_kernel(self, kernel.name, kernel.reason)
+            return output
+
+        tensors = (laid_out.query, laid_out.key, laid_out.value)
+        # Under sequence parallelism the ranks' generators already differ.
+        forks = scoring.dropout and not self.sequence_parallel
+        with self._own_randomness() if forks else contextlib.nullcontext():
+            if not recompute:
+                return attend(*tensors)
+            output: Tensor = torch.utils.checkpoint.checkpoint(
+                attend, *tensors, use_reentrant=False
             )
-        return output
+            return output
 
     def _check_heads(self, format: str, *tensors: Tensor) -> None:
         checks.check_choice("qkv_format", format, FORMATS)
@@ -241,37 +283,9 @@ class DotProductAttention(TensorParallel, ContextParallel, TeModule):
                     f"{name}_layer must be {format} and end in {tail}, not {tuple(tensor.shape)}"
                 )
 
-    def _reach(
-        self, mask_type: str, window: Window | None, bottom_right: bool | None, cached: bool
-    ) -> tuple[int, int, bool]:
-        """How far back and ahead a query sees, and whether the last query faces the last key."""
-        _check_window(window)
-        before, after = window or self.window_size or (-1, -1)
-        wanted = self.bottom_right_diagonal if bottom_right is None else bottom_right
-        if "causal" not in mask_type:
-            return before, after, cached or wanted is not False
-        implied = cached or mask_type.endswith("bottom_right")
-        if wanted not in (None, implied) and not cached:
-            raise ValueError(
-                f"bottom_right_diagonal={wanted} contradicts the mask type {mask_type!r}"
-            )
-        if after > 0:
-            raise ValueError(
-                f"window_size={(before, after)} looks ahead, but the mask type is {mask_type!r}"
-            )
-        return before, 0, implied
 
-    def _bias(
-        self, kind: str, bias: Tensor | None, slopes: Tensor | None, device: torch.device
-    ) -> tuple[Tensor | None, bool, Tensor | None]:
-        checks.check_choice("core_attention_bias_type", kind, _BIAS_TYPES)
-        if (bias is not None) != kind.endswith("scale_bias"):
-            verb = "needs" if bias is None else "takes no"
-            raise ValueError(f"core_attention_bias_type={kind!r} {verb} core_attention_bias")
-        if kind != "alibi" and slopes is not None:
-            raise ValueError(f"core_attention_bias_type={kind!r} takes no alibi_slopes")
-        if kind == "alibi" and slopes is None:
-            slopes = _alibi_slopes(self.num_attention_heads, device).chunk(self.tp_size)[
-                self._tp_rank
-            ]
-        return bias, kind == "pre_scale_bias", slopes
+@torch.compiler.assume_constant_result
+def _note_kernel(module: DotProductAttention, name: str, reason: str) -> bool:
+    """Runs while tracing, since a checkpointed region may not change a module."""
+    vars(module)["_last_kernel"] = (name, reason)
+    return True

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from transformer_fp8._attention.cache import InferenceParams
 from transformer_fp8._attention.rotary import rotated
+from transformer_fp8._attention.scores import Window
 from transformer_fp8._attention.shared import find_all_tokens, of_own_keys, of_own_queries
 from transformer_fp8._attention.tokens import (
     Mask,
@@ -21,7 +22,7 @@ from transformer_fp8._core import checks, options
 from transformer_fp8._core.extension import ops
 from transformer_fp8._core.warnings import warn_once
 from transformer_fp8._modules import inputs
-from transformer_fp8._modules.attention import DotProductAttention, Window
+from transformer_fp8._modules.attention import DotProductAttention
 from transformer_fp8._modules.base import TeModule
 from transformer_fp8._modules.fused import LayerNormLinear, te_init
 from transformer_fp8._modules.linear import InitMethod, Linear
@@ -52,7 +53,8 @@ class MultiheadAttention(TensorParallel, ContextParallel, TeModule):
 
     Returns the output, then the bias with `return_bias`, then the norm's output with
     `return_layernorm_output`. `set_parallel_mode` divides the heads among the ranks of `tp_group`;
-    the other parallel options are `Linear`'s.
+    the other parallel options are `Linear`'s. `softmax_type` adds attention sinks, as in
+    `DotProductAttention`.
     """
 
     def __init__(
@@ -81,6 +83,7 @@ class MultiheadAttention(TensorParallel, ContextParallel, TeModule):
         qk_norm_type: str | None = None,
         qk_norm_eps: float = 1e-6,
         qk_norm_before_rope: bool = False,
+        softmax_type: str = "vanilla",
         init_method: InitMethod | None = None,
         output_layer_init_method: InitMethod | None = None,
         fuse_wgrad_accumulation: bool = False,
@@ -142,7 +145,10 @@ class MultiheadAttention(TensorParallel, ContextParallel, TeModule):
             window_size=window_size,
             bottom_right_diagonal=bottom_right_diagonal,
             attention_type=attention_type,
+            softmax_type=softmax_type,
             layer_number=layer_number,
+            params_dtype=params_dtype,
+            device=device,
             **self._passed_on(),
         )
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from transformer_fp8._attention.cache import InferenceParams
+from transformer_fp8._attention.scores import Window
 from transformer_fp8._attention.shared import of_own_queries
 from transformer_fp8._attention.tokens import Mask, Tokens, take_lengths, without_padding
 from transformer_fp8._core import checks, options
 from transformer_fp8._core.extension import ops
 from transformer_fp8._modules import inputs
-from transformer_fp8._modules.attention import Window
 from transformer_fp8._modules.base import TeModule
 from transformer_fp8._modules.fused import LayerNormMLP
 from transformer_fp8._modules.linear import InitMethod
@@ -38,6 +38,7 @@ class TransformerLayer(TensorParallel, ContextParallel, TeModule):
     GPT and Llama blocks are "encoder" layers with a causal mask. Norms come first unless
     `output_layernorm`; with `apply_residual_connection_post_layernorm` too, it is BERT's layer.
     Padded positions reach no scale, real token or gradient, and come out as zeros.
+    `softmax_type` adds attention sinks, as in `DotProductAttention`.
     `set_parallel_mode` divides the heads and the MLP's width among the ranks of `tp_group`; the
     other parallel options are `Linear`'s.
     """
@@ -75,6 +76,7 @@ class TransformerLayer(TensorParallel, ContextParallel, TeModule):
         qk_norm_type: str | None = None,
         qk_norm_eps: float = 1e-6,
         qk_norm_before_rope: bool = False,
+        softmax_type: str = "vanilla",
         init_method: InitMethod | None = None,
         output_layer_init_method: InitMethod | None = None,
         fuse_wgrad_accumulation: bool = False,
@@ -156,6 +158,7 @@ class TransformerLayer(TensorParallel, ContextParallel, TeModule):
                 qk_norm_type=qk_norm_type,
                 qk_norm_eps=qk_norm_eps,
                 qk_norm_before_rope=qk_norm_before_rope,
+                softmax_type=softmax_type,
                 layer_number=layer_number,
                 **common,
                 **specific,
@@ -293,7 +296,7 @@ class TransformerLayer(TensorParallel, ContextParallel, TeModule):
         side, sample, samples = tokens.queries, None, 0
         if drop_path and side.segments is not None:
             sample = self._own_tokens(of_own_queries(tokens, side.segments.sample))
-            samples = len(side.segments.grid_keep)
+            samples = side.segments.count
         elif drop_path:
             samples = len(side.to_grid(branch))
             sample = side.from_grid(torch.arange(samples, device=branch.device)[:, None])
