@@ -1,6 +1,6 @@
 """A strict model of PyTorch's CUDA memory-efficient attention operators, for CPU tensors.
 
-As in host_flash.py, it refuses what they refuse or misread, and leaves NaN where they write nothing.
+Like host_flash.py, it refuses what they refuse or misread, and leaves NaN where they write nothing.
 """
 
 import contextlib

@@ -1,6 +1,5 @@
 """The layer family in stock PyTorch, written from Transformer Engine's documented behaviour."""
 
-
 import seeds
 import torch
 import torch.nn.functional as F

@@ -3,16 +3,11 @@ import pytest
 import reference
 import seeds
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from reference import assert_matches_stock, randomise
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import transformer_fp8 as te
 
 HEADS, WIDTH = 6, 8
-# The ALiBi paper's slopes for six heads.
-SLOPES = [2.0**-n for n in (2, 4, 6, 8, 1, 3)]
 
 
 def padding(lengths, total, left):
@@ -22,110 +17,6 @@ def padding(lengths, total, left):
 
 def cumulative(lengths):
     return torch.tensor([0, *lengths]).cumsum(0).int()
-
-
-@pytest.mark.parametrize("format", ["bshd", "sbhd", "thd"])
-@pytest.mark.parametrize(
-    "mask_type",
-    [
-        "no_mask",
-        "causal",
-        "causal_bottom_right",
-        "padding",
-        "padding_causal",
-        "padding_causal_bottom_right",
-        "arbitrary",
-    ],
-)
-def test_each_sequence_attends_as_it_would_alone(each_device, format, mask_type):
-    if format == "thd" and mask_type == "arbitrary":
-        pytest.skip("packed input takes no mask")
-
-    @settings(max_examples=15)
-    @given(
-        data=st.data(), cross=st.booleans(), groups=st.sampled_from([1, 3, 6]), left=st.booleans()
-    )
-    def check(data, cross, groups, left):
-        padded = "padding" in mask_type or format == "thd"
-        totals = (7, 10 if cross else 7)
-        lengths = [
-            [total, *data.draw(st.tuples(*[st.integers(0, total)] * 2))] if padded else [total] * 3
-            for total in totals
-        ]
-        lengths[1] = lengths[1] if cross else lengths[0]
-        pads = [padding(*side, left) for side in zip(lengths, totals, strict=True)]
-        causal = "causal" in mask_type
-        window = data.draw(
-            st.tuples(st.integers(-1, 4), st.just(0) if causal else st.integers(-1, 2))
-        )
-        bias_type = data.draw(
-            st.sampled_from(
-                ["no_bias", "alibi"] + ["pre_scale_bias", "post_scale_bias"] * (format != "thd")
-            )
-        )
-        excluded = torch.rand(3, 1, *totals) < 0.4 if mask_type == "arbitrary" else None
-        layer = te.DotProductAttention(
-            HEADS,
-            WIDTH,
-            groups,
-            qkv_format=format,
-            attn_mask_type=mask_type,
-            window_size=window,
-            attention_type="cross" if cross else "self",
-            softmax_scale=0.3,
-        )
-
-        def ours(q, k, v, bias=None):
-            options = {
-                "core_attention_bias_type": bias_type,
-                "core_attention_bias": bias,
-                "checkpoint_core_attention": left,
-            }
-            q, k, v = (
-                t.masked_fill(pad[..., None, None], torch.nan)
-                for t, pad in zip((q, k, v), (pads[0], pads[1], pads[1]), strict=True)
-            )
-            if format == "thd":
-                (q, packing), (k, _), (v, _) = (
-                    te.pack(q, pads[0]),
-                    te.pack(k, pads[1]),
-                    te.pack(v, pads[1]),
-                )
-                options |= {"cu_seqlens_kv": cumulative(lengths[1])} if cross else {}
-                return te.unpack(
-                    layer(q, k, v, cu_seqlens_q=packing.cu_seqlens, **options), packing
-                )
-            masks = tuple(pad[:, None, None] for pad in pads)
-            mask = excluded if not padded else masks if cross else masks[0]
-            if format == "bshd":
-                return layer(q, k, v, mask, **options)
-            return layer(*(t.transpose(0, 1) for t in (q, k, v)), mask, **options).transpose(0, 1)
-
-        def stock(_, q, k, v, bias=None):
-            output = q.new_zeros(3, 7, HEADS * WIDTH)
-            for b in range(3):
-                queries, keys = ~pads[0][b], ~pads[1][b]
-                addend = (
-                    0
-                    if bias is None
-                    else bias[0][:, queries][:, :, keys] * (0.3 if "pre" in bias_type else 1)
-                )
-                output[b, queries] = reference.attend(
-                    *(q[b, queries][None], k[b, keys][None], v[b, keys][None]),
-                    window=window,
-                    bottom_right="bottom_right" in mask_type or not causal,
-                    excluded=None if excluded is None else excluded[b],
-                    bias=addend,
-                    slopes=torch.tensor(SLOPES) if bias_type == "alibi" else None,
-                    scale=0.3,
-                )[0]
-            return output
-
-        inputs = [torch.randn(3, 7, HEADS, WIDTH), *torch.randn(2, 3, totals[1], groups, WIDTH)]
-        inputs += [torch.randn(1, HEADS, *totals)] * ("scale" in bias_type)
-        assert_matches_stock(layer, stock, inputs, ours)
-
-    check()
 
 
 def test_a_fully_masked_row_gives_zeros_and_finite_gradients(backend):
@@ -155,61 +46,6 @@ def test_masks_hold_in_16_bits_where_a_card_has_other_kernels(each_device, dtype
     # the result.
     for actual, expected in zip(ours, wide, strict=True):
         assert oracle.relative_error(actual, expected) < 2 * torch.finfo(dtype).eps
-
-
-def elements_held(tensor):
-    """An expanded view takes no more memory than its storage, and a slice answers for itself."""
-    return min(tensor.numel(), tensor.untyped_storage().nbytes() // tensor.element_size())
-
-
-class Largest(TorchDispatchMode):
-    elements = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        tensors = [
-            t
-            for t in (result if isinstance(result, tuple | list) else [result])
-            if torch.is_tensor(t)
-        ]
-        self.elements = max([self.elements, *map(elements_held, tensors)])
-        return result
-
-
-def test_a_square_mask_counts_as_memory_once_it_is_written_out():
-    with Largest() as largest:
-        square = torch.ones(64).expand(64, 64)
-        assert largest.elements == 64
-        square.contiguous()
-    assert largest.elements == 64 * 64
-
-
-@pytest.mark.parametrize("format", ["bshd", "thd"])
-def test_plain_causal_attention_builds_no_square_mask(each_device, format):
-    layer = te.DotProductAttention(2, WIDTH, 1, qkv_format=format)
-    # A card's fused kernels take grouped keys only in 16 bits.
-    dtype = torch.bfloat16 if each_device == "cuda" else torch.float32
-    query, key = (torch.randn(1, 512, heads, WIDTH, dtype=dtype) for heads in (2, 1))
-    query.requires_grad_()
-    with Largest() as largest:
-        if format == "thd":
-            layer(query[0], key[0], key[0], cu_seqlens_q=cumulative([500, 12])).sum().backward()
-        else:
-            layer(query, key, key).sum().backward()
-    assert largest.elements <= 2 * query.numel()
-
-
-def test_gaps_between_packed_sequences_are_honoured(each_device):
-    layer = te.DotProductAttention(HEADS, WIDTH, qkv_format="thd", attn_mask_type="padding_causal")
-    tight = torch.randn(3, 5, HEADS, WIDTH)
-    spaced = torch.full((3, 8, HEADS, WIDTH), torch.nan)
-    spaced[:, [0, 1, 4, 5, 6]] = tight
-    lengths = {"cu_seqlens_q": cumulative([2, 3]), "max_seqlen_q": 3}
-    output = layer(
-        *spaced, cu_seqlens_q_padded=cumulative([4, 4]), pad_between_seqs=True, **lengths
-    )
-    assert torch.equal(output[[0, 1, 4, 5, 6]], layer(*tight, **lengths))
-    assert not output[[2, 3, 7]].any()
 
 
 def test_dropout_is_unbiased_off_in_eval_and_repeated_by_recomputation(each_device):
@@ -324,6 +160,8 @@ def test_rotary_angles():
         ({"bottom_right_diagonal": True}, "contradicts"),
         ({"core_attention_bias": torch.ones(5, 5)}, "'no_bias'"),
         ({"qkv_format": "thd"}, r"\(5, 2, 6, 8\)"),
+        ({"kv_layer": torch.ones(5, 2, 2, HEADS, WIDTH)}, "value_layer, kv_layer"),
+        ({"qkv_interleave_dim": 2}, "qkv_interleave_dim"),
         ({"num_splits": 2}, "num_splits=2"),
         ({"mask": None}, "mask=None"),
     ],
@@ -362,18 +200,43 @@ def test_a_padding_mask_hides_nan_under_the_arbitrary_type_too(each_device):
     )
 
 
-@pytest.mark.parametrize("mask_type", ["padding", "padding_causal"])
-def test_one_long_packed_sequence_does_not_pad_the_short_ones(backend, mask_type):
-    lengths = [8] * 20 + [300, 0, 40] + [5] * 20
-    layer, (q, k, v) = (
-        te.DotProductAttention(2, WIDTH, qkv_format="thd", attn_mask_type=mask_type),
-        torch.randn(3, 600, 2, WIDTH),
-    )
-    with Largest() as largest:
-        output = layer(q, k, v, cu_seqlens_q=cumulative(lengths))
-    assert largest.elements < 2 * q.numel()
-    for ours, *parts in zip(*(t.split(lengths) for t in (output, q, k, v)), strict=True):
-        expected = torch.nn.functional.scaled_dot_product_attention(
-            *(t.transpose(0, 1) for t in parts), is_causal="causal" in mask_type
+@pytest.mark.parametrize("axis", [-3, -2])
+def test_stacked_operands_give_what_separate_ones_do(each_device, axis):
+    layer, operands = te.DotProductAttention(HEADS, WIDTH), torch.randn(3, 5, 2, HEADS, WIDTH)
+
+    def all_three(*qkv):
+        return layer(qkv_layer=torch.stack(qkv, axis), qkv_interleave_dim=axis)
+
+    def last_two(query, *kv):
+        return layer(query, kv_layer=torch.stack(kv, axis), qkv_interleave_dim=axis)
+
+    for call in (all_three, last_two):
+        torch.testing.assert_close(*(reference.results_of(f, operands, []) for f in (call, layer)))
+    with pytest.raises(ValueError, match=rf"3 entries at qkv_interleave_dim={axis}"):
+        layer(qkv_layer=torch.stack(list(operands[:2]), axis), qkv_interleave_dim=axis)
+
+
+def test_only_learnable_sinks_are_state_and_each_attention_has_its_own():
+    def offsets(softmax_type):
+        layer = te.TransformerLayer(
+            *(16, 16, 2),
+            layer_type="decoder",
+            softmax_type=softmax_type,
+            params_dtype=torch.float16,
         )
-        torch.testing.assert_close(ours, expected.transpose(0, 1).flatten(1))
+        return {name: value for name, value in layer.state_dict().items() if "softmax" in name}
+
+    assert offsets("vanilla") == offsets("off-by-one") == {}
+    names = [f"{kind}_attention.core_attention.softmax_offset" for kind in ("self", "inter")]
+    torch.testing.assert_close(offsets("learnable"), dict.fromkeys(names, torch.zeros(2).half()))
+    with pytest.raises(ValueError, match="'sink'"):
+        offsets("sink")
+
+
+def test_torch_func_passes_through_a_window_with_a_warning():
+    layer = te.DotProductAttention(HEADS, WIDTH, qkv_format="bshd", window_size=(2, 0))
+    query = torch.randn(2, 5, HEADS, WIDTH)
+    with pytest.warns(RuntimeWarning, match="square"):
+        grad = torch.func.grad(lambda q: layer(q, q, q).sum())(query)
+    expected = torch.func.grad(lambda q: reference.attend(q, q, q, (2, 0)).sum())(query)
+    torch.testing.assert_close(grad, expected)

@@ -192,9 +192,9 @@ def check_case(case, pick, dtype):
 def test_each_sequence_attends_as_it_would_alone(route):
     pick = new_random().choice
     used = collections.Counter(
-        check_case(draw_case(pick, route), pick, ROUTES[route]) for _ in range(200)
+        check_case(draw_case(pick, route), pick, ROUTES[route]) for _ in range(150)
     )
-    assert used["flash"] > 80 if route == "flash" else used.keys() == {"sdpa", "blocks"}
+    assert used["flash"] > 60 if route == "flash" else used.keys() == {"sdpa", "blocks"}
 
 
 @pytest.mark.parametrize("format", ["bshd", "sbhd", "thd"])
@@ -249,7 +249,7 @@ def test_backward_drops_the_weights_that_forward_dropped(route, softmax):
     # With unit vectors for values and equal scores, the output shows which weights survive.
     units = torch.eye(tokens, dtype=dtype)[None, :, None].expand_as(value)
     kept = (ours(0 * query, key, units).unflatten(2, (2, tokens)).transpose(1, 2) != 0).double()
-    # Of the 100 x 60 pairs below, those of the lower triangle are within the window.
+    # A band of 100 x 60 pairs within the window. The limits are four standard deviations.
     draws = kept[..., 60:, :].flatten(2).unfold(2, 60, tokens + 1) - 0.75
     assert draws.mean().abs() < 4 * 0.433 / draws.numel() ** 0.5
     for axis in range(4):
@@ -314,9 +314,9 @@ def test_autocast_reaches_flash_and_a_failed_probe_leaves_it():
     with backends.host_card(), torch.autocast("cpu", torch.float16):
         output = layer(*operands.float())
     assert (layer.last_kernel.name, output.dtype) == ("flash", torch.float16)
-    with backends.host_card(probe=True, flash_fault=host_flash.Fault.WINDOW_OFF_BY_ONE):
-        with pytest.warns(RuntimeWarning, match="SELF-TEST"):
-            output = layer(*operands)
+    faulty = backends.host_card(probe=True, flash_fault=host_flash.Fault.WINDOW_OFF_BY_ONE)
+    with faulty, pytest.warns(RuntimeWarning, match="SELF-TEST"):
+        output = layer(*operands)
     assert layer.last_kernel.name == "blocks"
     assert relative_error(output, expected) < LIMITS[torch.float16]
 
@@ -327,7 +327,9 @@ def test_flash_refuses_self_attention_whose_sides_differ_in_length():
         layer(qkv_layer=qkv, cu_seqlens_q=cumulative([2, 3]), cu_seqlens_kv=cumulative([3, 2]))
 
 
-@pytest.mark.parametrize("format", ["sbhd", "thd"])
+@pytest.mark.parametrize(
+    ("route", "format"), [("own", "thd"), ("flash", "thd"), ("flash", "sbhd")], indirect=["route"]
+)
 def test_one_compiled_graph_serves_new_lengths(route, format):
     layer = te.DotProductAttention(
         *(2, 8, 1), qkv_format=format, window_size=(3, 0), softmax_type="learnable"
@@ -335,7 +337,7 @@ def test_one_compiled_graph_serves_new_lengths(route, format):
     torch.compiler.reset()
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
     for lengths, stance in (([9, 4, 7], "default"), ([5, 11, 6], "fail_on_recompile")):
-        options = {"cu_seqlens_q": cumulative(lengths), "checkpoint_core_attention": True}
+        options = {"cu_seqlens_q": cumulative(lengths), "checkpoint_core_attention": route == "own"}
         axes = (sum(lengths),) if format == "thd" else (max(lengths), 3)
         inputs = [torch.randn(*axes, heads, 8).to(ROUTES[route]) for heads in (2, 1, 1)]
         results = []

@@ -146,6 +146,12 @@ def _still_fits(released, current):
     released_names = {name for name, _, _ in released}
     kept = [parameter for parameter in current if parameter[0] in released_names]
     added = [parameter for parameter in current if parameter[0] not in released_names]
+    # A required parameter may gain a default.
+    defaults = {name: default for name, _, default in kept}
+    released = [
+        [name, kind, defaults.get(name) if default == REQUIRED else default]
+        for name, kind, default in released
+    ]
     positional = [parameter for parameter in released if parameter[1] in _BY_POSITION]
     swallows_positions = "*" in released_names
     return (

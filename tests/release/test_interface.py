@@ -35,6 +35,8 @@ def test_what_was_released_is_still_there(kind):
     [
         (lambda a, b=1, *, c=2, d=3: None, True),
         (lambda a, b=1, new=0, *, c=2, newer=0, d=3, **more: None, True),
+        (lambda a=0, b=1, *, c=2, d=3: None, True),
+        (lambda a, b, *, c=2, d=3: None, False),
         (lambda a, b=1, *, c=2: None, False),
         (lambda renamed, b=1, *, c=2, d=3: None, False),
         (lambda a, new=0, b=1, *, c=2, d=3: None, False),

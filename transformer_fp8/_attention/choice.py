@@ -12,6 +12,8 @@ from transformer_fp8._attention.scores import Scores
 from transformer_fp8._attention.tokens import Pairing
 from transformer_fp8._core.extension import native
 from transformer_fp8._core.specs import Engine
+from transformer_fp8._core.torch_internals import in_func_transform
+from transformer_fp8._core.warnings import warn_once
 
 SDPA, FLASH, BLOCKS = "sdpa", "flash", "blocks"
 _MOST_SEQUENCES = 65535  # each is a row of flash's launch grid
@@ -39,11 +41,20 @@ def choose(operands: Operands, scores: Scores) -> AttentionKernel:
     need = _beyond_dense(operands, scores)
     if need is None:
         return AttentionKernel(SDPA, "the attention is dense")
+    if in_func_transform() and _sdpa_can(operands, scores):
+        _warn_of_squares()
+        return AttentionKernel(SDPA, f"{need}, but torch.func passes through no other kernel")
     objection = _against_flash(operands, scores)
     if objection is None:
         return AttentionKernel(FLASH, need)
     name = SDPA if _suits_sdpa(operands, scores) else BLOCKS
     return AttentionKernel(name, f"{need}, and flash attention {objection}")
+
+
+@torch.compiler.assume_constant_result
+def _warn_of_squares() -> bool:
+    warn_once("under torch.func, attention's memory may grow with the square of the tokens.")
+    return True
 
 
 def engine_for(query: Tensor, dropout: float) -> Engine:
@@ -112,10 +123,14 @@ def _is_square(term: Tensor | None) -> bool:
     return term is not None and term.dim() >= 2 and term.shape[-1] > 1 and term.shape[-2] > 1
 
 
+def _sdpa_can(operands: Operands, scores: Scores) -> bool:
+    return not operands.packed and scores.slopes is None and scores.sinks is None
+
+
 def _suits_sdpa(operands: Operands, scores: Scores) -> bool:
-    if operands.packed or scores.reach.windowed or _against_fused_sdpa(operands, scores):
+    if not _sdpa_can(operands, scores):
         return False
-    if scores.slopes is not None or scores.sinks is not None:
+    if scores.reach.windowed or _against_fused_sdpa(operands, scores):
         return False
     if scores.mask is not None or scores.bias is not None:
         return _is_square(scores.mask) or _is_square(scores.bias)

@@ -21,10 +21,11 @@ def attend(operands: Operands, scores: Scores) -> tuple[Tensor, choice.Attention
     restore = operands.queries.from_rows
     if operands.packed and scores.bias is not None:
         restore, operands = operands.queries.from_grid, operands.on_grid()
-    if operands.trains(scores.sinks):
+    if operands.filled is not None and operands.trains(scores.sinks):
         # Flash's backward is never told how full a row is, and the next step writes to the rows.
         operands = operands._replace(filled=None)
-    scores = scores._replace(reach=_effective(scores.reach, operands))
+    if (reach := _effective(scores.reach, operands)) != scores.reach:
+        scores = scores._replace(reach=reach)
     kernel = choice.choose(operands, scores)
     run = {choice.SDPA: _sdpa, choice.FLASH: _flash, choice.BLOCKS: _blocks}[kernel.name]
     return restore(run(operands, scores)), kernel

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -43,13 +44,15 @@ def unstacked(
     return tensors
 
 
-def autocast(tensor: Tensor) -> Tensor:
+def autocast(*tensors: Tensor) -> Sequence[Tensor]:
     """What `torch.autocast` does for PyTorch's own attention. The choice of kernel must see it."""
-    kind = tensor.device.type
-    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64 and kind != "meta"
-    if eligible and torch.is_autocast_enabled(kind):
-        return tensor.to(torch.get_autocast_dtype(kind))
-    return tensor
+    kind = tensors[0].device.type
+    if kind == "meta" or not torch.is_autocast_enabled(kind):
+        return tensors
+    dtype = torch.get_autocast_dtype(kind)
+    return [
+        t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t for t in tensors
+    ]
 
 
 class Filled(NamedTuple):
@@ -90,9 +93,6 @@ class Operands(NamedTuple):
     def trains(self, sinks: Tensor | None) -> bool:
         tensors = (self.query, self.key, self.value, sinks)
         return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-
-    def holding(self, query: Tensor, key: Tensor, value: Tensor) -> Operands:
-        return self._replace(query=query, key=key, value=value)
 
     def on_grid(self) -> Operands:
         """With a row for each packed sequence, which is what a bias is indexed by."""

@@ -149,6 +149,10 @@ def swap_data(parameter: Tensor, data: Tensor, dropped: tuple[str, ...]) -> None
     torch.utils.swap_tensors(parameter, new)
 
 
+def in_func_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
 def assert_on_device(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 

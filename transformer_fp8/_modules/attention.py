@@ -213,7 +213,7 @@ class DotProductAttention(TensorParallel, ContextParallel, TeModule):
             )
             if _position is not None:
                 query, key = _position(query, key)
-        query, key, value = (operands.autocast(tensor) for tensor in (query, key, value))
+        query, key, value = operands.autocast(query, key, value)
         if inference_params is None:
             laid_out = operands.laid_out(query, key, value, tokens)
         else:
@@ -253,19 +253,21 @@ class DotProductAttention(TensorParallel, ContextParallel, TeModule):
         return Scores(reach, mask, bias, scale_bias, slopes, sinks, self.softmax_scale, dropout)
 
     def _attend(self, laid_out: operands.Operands, scoring: Scores, recompute: bool) -> Tensor:
-        def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            output, kernel = kernels.attend(laid_out.holding(query, key, value), scoring)
+        def attend(given: operands.Operands) -> Tensor:
+            output, kernel = kernels.attend(given, scoring)
             _note_kernel(self, kernel.name, kernel.reason)
             return output
 
-        tensors = (laid_out.query, laid_out.key, laid_out.value)
-        # Under sequence parallelism the ranks' generators already differ.
+        def again(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            return attend(laid_out._replace(query=query, key=key, value=value))
+
+        # With sequence parallelism, the hidden dropout already needs each rank's own generator.
         forks = scoring.dropout and not self.sequence_parallel
         with self._own_randomness() if forks else contextlib.nullcontext():
             if not recompute:
-                return attend(*tensors)
+                return attend(laid_out)
             output: Tensor = torch.utils.checkpoint.checkpoint(
-                attend, *tensors, use_reentrant=False
+                again, laid_out.query, laid_out.key, laid_out.value, use_reentrant=False
             )
             return output
 
