@@ -16,6 +16,11 @@ void check_same_batch(const Tensor& query, const Tensor& key);
 void check_broadcasts(const OptionalTensor& tensor, const char* what, c10::SymIntArrayRef scores,
                       at::Device device);
 
+// `allowed` may be undefined, for a mask that hides nothing yet.
+inline Tensor both(const Tensor& allowed, const Tensor& also) {
+  return allowed.defined() ? allowed & also : also;
+}
+
 // A GPU's fused kernels read 16 bytes at a time.
 constexpr int64_t kAlignment = 8;
 // Copies only if the kernels could not read it where it is.

@@ -25,10 +25,6 @@ Tensor positions(const Tensor& tensor, const OptionalTensor& keep, bool from_end
   return from_end ? rank - real.sum(1, true, at::kInt) : rank;
 }
 
-Tensor both(const Tensor& allowed, const Tensor& also) {
-  return allowed.defined() ? allowed & also : also;
-}
-
 // A query sees keys from `before` behind it to `after` ahead; -1 is no limit. `mask` is true where
 // it must not look. `same_tail` promises that queries and keys are padded alike, and at the end.
 Tensor dense_attention(const Tensor& query, const Tensor& key, const Tensor& value,

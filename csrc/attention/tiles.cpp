@@ -67,10 +67,6 @@ void cut(const Problem& problem, Range sequences, const Span& queries, const Spa
   }
 }
 
-Tensor both(const Tensor& allowed, const Tensor& also) {
-  return allowed.defined() ? allowed & also : also;
-}
-
 // [sequences, 1, 1, 1]
 Tensor lengths_of(const Tensor& spans, const Tensor& tensor) {
   if (spans.defined()) return spans.select(1, 2).to(at::kInt).view({-1, 1, 1, 1});

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from transformer_fp8._core.torch_internals import assert_on_device
 
 def attend(operands: Operands, scores: Scores) -> tuple[Tensor, choice.AttentionKernel]:
     """The output has the queries' own format, with the heads apart."""
-    restore = operands.queries.from_rows
+    restore: Callable[[Tensor], Tensor] = operands.queries.from_rows
     if operands.packed and scores.bias is not None:
         restore, operands = operands.queries.from_grid, operands.on_grid()
     if operands.filled is not None and operands.trains(scores.sinks):
