@@ -155,7 +155,8 @@ def errors_of(case):
                 torch.utils.checkpoint.checkpoint, layer, use_reentrant=False
             )
         with torch.random.fork_rng():
-            torch.manual_seed(seed)
+            # At seed 0, drop path takes every sequence from a branch, whose error is then 0 / 0.
+            torch.manual_seed(seed + 2)
             output = module(inputs[0], **source, **arguments)
             output.backward(grad)
         return [output.detach(), *(input.grad for input in inputs)]
