@@ -330,7 +330,7 @@ def test_flash_refuses_self_attention_whose_sides_differ_in_length():
 @pytest.mark.parametrize(
     ("route", "format"), [("own", "thd"), ("flash", "thd"), ("flash", "sbhd")], indirect=["route"]
 )
-def test_one_compiled_graph_serves_new_lengths(route, format):
+def test_one_compiled_graph_serves_new_lengths(each_device, route, format):
     layer = te.DotProductAttention(
         *(2, 8, 1), qkv_format=format, window_size=(3, 0), softmax_type="learnable"
     )
@@ -345,5 +345,6 @@ def test_one_compiled_graph_serves_new_lengths(route, format):
             with torch.compiler.set_stance(stance):
                 run = lambda *x: module(*x, **options)  # noqa: B023, E731
                 results.append(reference.results_of(run, inputs, layer.parameters()))
-            assert layer.last_kernel.name == ("flash" if route == "flash" else "blocks")
         torch.testing.assert_close(*results)
+    if route == "flash" and each_device == "cpu":
+        assert len(host_flash.calls()) == 8  # forward and backward, in each of four runs

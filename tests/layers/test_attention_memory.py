@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from torch.profiler import ProfilerActivity, profile
+from torch.autograd.profiler import profile
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -56,9 +56,9 @@ def step(case, tokens, dtype=torch.float32):
 
 def events_of(*arguments):
     """The profiler sees inside our operators, which a dispatch mode does not."""
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, record_shapes=True) as run:
+    with profile(profile_memory=True, record_shapes=True, use_kineto=True) as run:
         saved = step(*arguments)
-    return sorted(run.profiler.kineto_results.events(), key=lambda event: event.start_ns()), saved
+    return sorted(run.kineto_results.events(), key=lambda event: event.start_ns()), saved
 
 
 def peak_and_saved(case, tokens):

@@ -118,9 +118,9 @@ class DotProductAttention(TensorParallel, ContextParallel, TeModule):
 
     @property
     def last_kernel(self) -> AttentionKernel | None:
-        """The kernel of the latest call, and why it was chosen. None before the first.
+        """The kernel of the latest eager call, and why it was chosen. None before the first.
 
-        Under `torch.compile` it is that of the latest call that was traced.
+        A compiled call chooses by the same rules, and is not recorded.
         """
         return AttentionKernel(*self._last_kernel) if self._last_kernel else None
 
@@ -255,7 +255,9 @@ class DotProductAttention(TensorParallel, ContextParallel, TeModule):
     def _attend(self, laid_out: operands.Operands, scoring: Scores, recompute: bool) -> Tensor:
         def attend(given: operands.Operands) -> Tensor:
             output, kernel = kernels.attend(given, scoring)
-            _note_kernel(self, kernel.name, kernel.reason)
+            # A compiled, checkpointed region may not change a module.
+            if not torch.compiler.is_compiling():
+                vars(self)["_last_kernel"] = tuple(kernel)
             return output
 
         def again(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -284,10 +286,3 @@ class DotProductAttention(TensorParallel, ContextParallel, TeModule):
                 raise ValueError(
                     f"{name}_layer must be {format} and end in {tail}, not {tuple(tensor.shape)}"
                 )
-
-
-@torch.compiler.assume_constant_result
-def _note_kernel(module: DotProductAttention, name: str, reason: str) -> bool:
-    """Runs while tracing, since a checkpointed region may not change a module."""
-    vars(module)["_last_kernel"] = (name, reason)
-    return True
