@@ -240,3 +240,13 @@ def test_torch_func_passes_through_a_window_with_a_warning():
         grad = torch.func.grad(lambda q: layer(q, q, q).sum())(query)
     expected = torch.func.grad(lambda q: reference.attend(q, q, q, (2, 0)).sum())(query)
     torch.testing.assert_close(grad, expected)
+
+
+def test_rotary_positions_need_no_max_seqlen_where_the_host_cannot_read_the_lengths():
+    layer, tokens = te.MultiheadAttention(16, 2, qkv_format="thd").eval(), torch.randn(9, 16)
+    options = {"rotary_pos_emb": te.RotaryPositionEmbedding(8)(5)}
+    compiled = torch.compile(layer, backend="eager", fullgraph=True)
+    fitting = options | {"cu_seqlens_q": cumulative([4, 5])}
+    assert torch.equal(compiled(tokens, **fitting), layer(tokens, **fitting))
+    with pytest.raises(RuntimeError, match="too few positions"):
+        compiled(tokens, cu_seqlens_q=cumulative([3, 6]), **options)
