@@ -103,9 +103,10 @@ struct AddResidual : torch::autograd::Function<AddResidual> {
 };
 
 // `sample` says which of `samples` each row belongs to: drop-path drops a sample's rows together.
+// `mask` is dropout's, if the caller has drawn it.
 Tensor residual(const Tensor& branch, const Tensor& skip, const OptionalTensor& bias,
                 double dropout, double drop_path, const OptionalTensor& sample, c10::SymInt samples,
-                const OptionalTensor& keep) {
+                const OptionalTensor& keep, const OptionalTensor& mask) {
   for (const double rate : {dropout, drop_path}) {
     TORCH_CHECK_VALUE(rate >= 0 && rate <= 1, "a drop rate must be from 0 to 1, not ", rate);
   }
@@ -120,7 +121,14 @@ Tensor residual(const Tensor& branch, const Tensor& skip, const OptionalTensor& 
   const auto boost = [](double rate) { return rate < 1 ? 1 / (1 - rate) : 0; };
 
   Dropped dropped{.mask = {}, .row_scale = {}, .scale = boost(dropout) * boost(drop_path)};
-  if (dropout > 0) dropped.mask = draw(rows.sym_sizes(), dropout);
+  if (mask) {
+    ops::check_shape(*mask, "the dropout mask", branch.sym_sizes(), branch.device());
+    TORCH_CHECK_TYPE(mask->scalar_type() == at::kBool, "the dropout mask must be boolean, not ",
+                     mask->scalar_type());
+    dropped.mask = mask->flatten(0, -2);
+  } else if (dropout > 0) {
+    dropped.mask = draw(rows.sym_sizes(), dropout);
+  }
   Tensor kept = keep.value_or(Tensor());
   if (drop_path > 0) {
     TORCH_CHECK_VALUE(sample.has_value(), "drop_path=", drop_path, " needs each row's sample");
@@ -144,7 +152,7 @@ TORCH_LIBRARY_FRAGMENT(transformer_fp8, library) {
   define_layer<residual>(
       library,
       "residual(Tensor branch, Tensor skip, Tensor? bias, float dropout, float drop_path, "
-      "Tensor? sample, SymInt samples, Tensor? keep) -> Tensor");
+      "Tensor? sample, SymInt samples, Tensor? keep, Tensor? mask=None) -> Tensor");
 }
 
 }  // namespace tfp8::layers

@@ -8,7 +8,12 @@ import torch.distributed.checkpoint as dcp
 from oracle import relative_error
 from ranks import run_ranks
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -76,6 +81,10 @@ def _pass_it_on(rank, folder):
         else:
             dcp.save(state, checkpoint_id=target)
         dist.barrier()
+
+    whole, model = build(0, 1, 1)[0].state_dict(), build(1, 2, 2)[0]
+    set_model_state_dict(model, dict(whole), options=StateDictOptions(full_state_dict=True))
+    assert all(torch.equal(v.full_tensor(), whole[k]) for k, v in model.state_dict().items())
     return outputs
 
 

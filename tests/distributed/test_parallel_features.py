@@ -1,9 +1,11 @@
 """Layers with a `tp_group` or a `cp_group`, and the features around them."""
 
+import contextlib
 import copy
 import io
 import os
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +14,8 @@ from models import CURRENT, DELAYED
 from ranks import run_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.tensor.experimental import context_parallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -97,15 +101,24 @@ def _gathered_bytes_are_those_of_one_cast():
 
 def _only_own_tokens_are_saved_for_backward():
     layer = te.Linear(
-        64, 32, tp_group=dist.group.WORLD, parallel_mode="column", sequence_parallel=True
+        64,
+        32,
+        tp_group=dist.group.WORLD,
+        parallel_mode="column",
+        sequence_parallel=True,
+        recipe=CURRENT,
     )
-    saved = []
-    with (
-        torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t),
-        te.fp8_autocast(fp8_recipe=CURRENT),
-    ):
-        layer(torch.randn(256, 64, requires_grad=True))
-    assert sum(t.nbytes for t in saved if t is not layer.weight) < 1.01 * 256 * 64
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager_decomp_partition")
+    for call in (layer, compiled):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(partial(keep, saved), lambda t: t):
+            call(torch.randn(256, 64, requires_grad=True))
+        assert 256 * 64 <= sum(saved) < 1.01 * 256 * 64 + layer.weight.nbytes
+
+
+def keep(sizes, tensor):
+    sizes.append(tensor.nbytes)
+    return tensor
 
 
 def _one_seed_gives_one_model_on_any_number_of_ranks():
@@ -159,6 +172,8 @@ def _microbatches_accumulate_into_main_grad_under_autocast():
             outputs = plain(input), fused(input, is_first_microbatch=index == 0)
         (outputs[0] + outputs[1]).float().square().sum().backward()
     torch.testing.assert_close(fused.fc1_weight.main_grad, plain.fc1_weight.grad)
+    norms = [te.distributed.clip_grad_norm_(model, 0.01) for model in (fused, plain)]
+    torch.testing.assert_close(*norms)
     torch.testing.assert_close(fused.fc2_weight.main_grad, plain.fc2_weight.grad)
 
 
@@ -172,25 +187,78 @@ def _compiled_layers_give_the_same_results():
         torch.testing.assert_close(results(layer, input, grad), expected)
 
 
+def _dropout_differs_between_ranks_only_where_their_data_does():
+    context = {"cp_group": dist.group.WORLD, "cp_comm_type": "a2a"}
+    input, heads = torch.randn(8, 8, 16), torch.ones(8, 1, 2, 8).cumsum(0)
+    for options, same_tokens in ((split(False), True), (split(), False), (context, False)):
+        layer = te.TransformerLayer(
+            16, 32, 2, hidden_dropout=0.5, attention_dropout=0.5, drop_path_rate=0.5, **options
+        )
+        dropped = layer(input) == input
+        assert torch.equal(*gathered(dropped)) == same_tokens
+        assert torch.equal(*gathered(dropped.all(0).all(-1))), "a sample is dropped on all ranks"
+        assert 0.3 < dropped.float().mean() < 0.85  # each of two branches is dropped 3 times in 4
+        assert not torch.equal(dropped, layer(input) == input)
+        assert torch.equal(*gathered(torch.get_rng_state()))
+
+        given = heads if options is context else heads[:, :, :1]
+        output = layer.self_attention.core_attention(given, given, given)
+        assert not torch.equal(*(output.chunk(2, -1) if options is context else gathered(output)))
+
+
+class CardsOnlyTracker:
+    """As Megatron's is on a CPU."""
+
+    fork = contextlib.nullcontext
+
+
 def _a_tracker_parts_the_ranks_and_survives_recomputation():
     tracker = te.distributed.CudaRNGStatesTracker()
     tracker.add("model-parallel-rng", 100 + dist.get_rank())
-    options = {"get_rng_state_tracker": lambda: tracker}
-    layer = te.TransformerLayer(16, 32, 2, attention_dropout=0.5, **split(False), **options)
-    assert not torch.equal(*gathered(layer.layernorm_mlp.fc1_weight))
-    heads = torch.ones(6, 1, 1, 8).cumsum(0)
-    assert not torch.equal(*gathered(layer.self_attention.core_attention(heads, heads, heads)))
+    for each in (CardsOnlyTracker(), tracker):
+        options = {"get_rng_state_tracker": lambda each=each: each}
+        layer = te.TransformerLayer(16, 32, 2, attention_dropout=0.5, **split(False), **options)
+        assert not torch.equal(*gathered(layer.layernorm_mlp.fc1_weight))
+
+    def noisy(input):
+        with tracker.fork():
+            input = input * torch.rand_like(input)
+        return layer(input)
 
     input, grad = torch.randn(2, 6, 2, 16)
-    runs, streams = [], tracker.get_states()
-    for call in (layer, lambda x: te.checkpoint(layer, x, tp_group=dist.group.WORLD, **options)):
-        torch.manual_seed(3)
-        tracker.set_states(streams)
-        leaf = input.clone().requires_grad_()
-        call(leaf).backward(grad)
-        runs.append((leaf.grad, tracker.get_states()))
-    torch.testing.assert_close(*runs)
-    assert torch.equal(*gathered(leaf.grad))
+    for function, checkpoint in [
+        (layer, partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)),
+        (noisy, partial(te.checkpoint, tp_group=dist.group.WORLD, **options)),
+    ]:
+        runs, streams = [], tracker.get_states()
+        for call in (function, partial(checkpoint, function)):
+            torch.manual_seed(3)
+            tracker.set_states(streams)
+            leaf = input.clone().requires_grad_()
+            call(leaf).backward(grad)
+            runs.append((leaf.grad, tracker.get_states()))
+        torch.testing.assert_close(*runs)
+
+
+def _a_sharded_scaler_skips_on_all_ranks():
+    layer = te.LayerNormMLP(8, 8, recipe=DELAYED, **split(False))
+    scaler, optimizer = ShardedGradScaler("cpu", 4.0), torch.optim.SGD(layer.parameters(), lr=1)
+    scaler.scale(layer(torch.randn(4, 8)).sum()).backward()
+    layer.fc1_weight.grad[0, 0] = [0, torch.inf][dist.get_rank()]
+    scaler.step(optimizer)
+    scaler.update()
+    assert scaler.get_scale() == 2
+    assert not layer.layer_norm_bias.any()
+
+
+def _a_tracked_optimizer_has_whole_state_before_its_first_step():
+    with torch.device("meta"):
+        layer = te.Linear(4, 6, bias=False, tp_group=dist.group.WORLD, parallel_mode="column")
+    assert layer.to_empty(device="cpu").weight.tensor_model_parallel
+    optimizer = torch.optim.Adagrad(layer.parameters(), initial_accumulator_value=dist.get_rank())
+    te.distributed.track_optimizer(optimizer)
+    sums = optimizer.state_dict()["state"][0]["sum"].full_tensor()
+    assert sums[:, 0].tolist() == [0, 0, 0, 1, 1, 1]
 
 
 def _copies_and_pickles_stay_parallel():
@@ -201,7 +269,8 @@ def _copies_and_pickles_stay_parallel():
         assert other.layernorm_mlp.fc2_weight.partition_dim == 1
 
     state, file = layer.state_dict(), io.BytesIO()
-    torch.save({name: value.double().clone() for name, value in state.items()}, file)
+    with pytest.warns(RuntimeWarning, match="only this rank's part"):
+        torch.save({name: value.double().clone() for name, value in state.items()}, file)
     file.seek(0)
     saved = torch.load(file, weights_only=True)
     assert type(saved["layernorm_mlp.fc2_weight"]) is torch.Tensor
@@ -233,6 +302,7 @@ def _what_cannot_work_is_refused():
     shared = te.MultiheadAttention(16, 2, cp_group=world, cp_comm_type="a2a")
     packed = te.MultiheadAttention(16, 2, qkv_format="thd", cp_group=world, cp_comm_type="a2a")
     ungrouped = te.Linear(8, 8, tp_size=2, parallel_mode="column")
+    sharded = fully_shard(copy.deepcopy(row), mesh=init_device_mesh("cpu", (2,)))
     cache = te.InferenceParams(2, 8)
     lora = peft.LoraConfig(target_modules=["0"])
     for call, message in [
@@ -246,6 +316,18 @@ def _what_cannot_work_is_refused():
         (lambda: te.freeze(row), "tp_size=2, and cannot be frozen"),
         (lambda: te.export(row, os.devnull), "over 2 ranks, and export needs whole layers"),
         (lambda: te.compare(row, row, torch.ones(2, 4)), "compare needs whole layers"),
+        (lambda: nn.parallel.DistributedDataParallel(row), r"\[0, 1\] share .* DDP's group"),
+        (lambda: torch.optim.SGD(sharded.parameters()).step(), "tp_group and FSDP's mesh"),
+        (
+            lambda: FullyShardedDataParallel(copy.deepcopy(row), device_id=torch.device("cpu")),
+            "FSDP1",
+        ),
+        (
+            lambda: te.DotProductAttention(
+                4, 8, tp_group=world, cp_group=world, cp_comm_type="a2a"
+            ),
+            "tp_group and cp_group",
+        ),
         (lambda: peft.get_peft_model(nn.Sequential(row), lora), "PEFT's adapters"),
         (lambda: te.TransformerLayer(16, 8, 2, cp_group=world), "'p2p' is not implemented"),
         (lambda: te.DotProductAttention(3, 8, cp_group=world, cp_comm_type="a2a"), r"\(3\)"),
@@ -273,7 +355,10 @@ CHECKS = [
     _a_returned_bias_and_an_unsplit_layer_get_whole_gradients,
     _microbatches_accumulate_into_main_grad_under_autocast,
     _compiled_layers_give_the_same_results,
+    _dropout_differs_between_ranks_only_where_their_data_does,
     _a_tracker_parts_the_ranks_and_survives_recomputation,
+    _a_sharded_scaler_skips_on_all_ranks,
+    _a_tracked_optimizer_has_whole_state_before_its_first_step,
     _copies_and_pickles_stay_parallel,
     _context_indices_follow_transformer_engines_order,
     _what_cannot_work_is_refused,

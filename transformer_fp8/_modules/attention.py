@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +25,7 @@ from transformer_fp8._core import checks, options
 from transformer_fp8._modules import inputs
 from transformer_fp8._modules.base import TeModule
 from transformer_fp8._parallel.context import ContextParallel, Ranks
+from transformer_fp8._parallel.randomness import drawn_apart
 from transformer_fp8._parallel.tensor import GetTracker, TensorParallel
 
 
@@ -115,6 +115,7 @@ class DotProductAttention(TensorParallel, ContextParallel, TeModule):
     def reset_parameters(self) -> None:
         if self.softmax_type == "learnable" and self.softmax_offset is not None:
             nn.init.zeros_(self.softmax_offset)
+            self._mark_split_parameters()
 
     @property
     def last_kernel(self) -> AttentionKernel | None:
@@ -130,6 +131,7 @@ class DotProductAttention(TensorParallel, ContextParallel, TeModule):
         return {"softmax_offset": (0, (self.num_attention_heads // self.tp_size,))}
 
     def _check_context(self, ranks: Ranks) -> None:
+        self._check_apart(ranks.members, "cp_group")
         if self.num_gqa_groups % (self.tp_size * ranks.size):
             raise ValueError(
                 f"num_gqa_groups ({self.num_gqa_groups}) must be a multiple of tp_size "
@@ -263,15 +265,18 @@ class DotProductAttention(TensorParallel, ContextParallel, TeModule):
         def again(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             return attend(laid_out._replace(query=query, key=key, value=value))
 
-        # With sequence parallelism, the hidden dropout already needs each rank's own generator.
-        forks = scoring.dropout and not self.sequence_parallel
-        with self._own_randomness() if forks else contextlib.nullcontext():
+        def run() -> Tensor:
             if not recompute:
                 return attend(laid_out)
             output: Tensor = torch.utils.checkpoint.checkpoint(
                 again, laid_out.query, laid_out.key, laid_out.value, use_reentrant=False
             )
             return output
+
+        if scoring.dropout and (self.tp_size > 1 or self._cp or self.get_rng_state_tracker):
+            place = self._tp_rank, self._cp_rank
+            return drawn_apart(run, laid_out.query.device, place, self._tracked)
+        return run()
 
     def _check_heads(self, format: str, *tensors: Tensor) -> None:
         checks.check_choice("qkv_format", format, FORMATS)

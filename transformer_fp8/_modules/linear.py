@@ -165,7 +165,7 @@ class Linear(Projection, nn.Linear):
             self._initialise()
 
     def _initialise(self) -> None:
-        tracked = self.get_rng_state_tracker is not None
+        tracked = self.get_rng_state_tracker is not None and self.tp_size > 1
         if self._init_method is None and self._prefixes == ("",) and not tracked:
             return nn.Linear.reset_parameters(self)
         weights, biases = self._parts()

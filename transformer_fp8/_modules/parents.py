@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
@@ -21,9 +23,20 @@ def _is_ours(module: nn.Module | None) -> bool:
     return module is not None and "_precision" in vars(module) and "_delayed" in vars(module)
 
 
+def _split_layers(model: nn.Module | None) -> list[Any]:
+    return [] if model is None else list(filter(is_split, model.modules()))
+
+
 def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if isinstance(parent, nn.parallel.DistributedDataParallel):
         note_ddp(parent)
+        for layer in _split_layers(child):
+            layer._check_apart(dist.get_process_group_ranks(parent.process_group), "DDP's group")
+    if name == "_fsdp_wrapped_module" and _split_layers(child):
+        raise NotImplementedError(
+            "FSDP1 is not implemented for layers with a tp_group: its checkpoints and its clipping "
+            "would take one rank's part for the whole. Use fully_shard."
+        )
     if is_split(child) and type(parent).__module__.startswith("peft.tuners."):
         raise NotImplementedError(
             "PEFT's adapters are not implemented for a layer with a tp_group: they would run "

@@ -21,6 +21,7 @@ from transformer_fp8._modules.multihead import MultiheadAttention
 from transformer_fp8._modules.norm import NORMS
 from transformer_fp8._modules.shortcuts import Skip, is_private
 from transformer_fp8._parallel.context import ContextParallel
+from transformer_fp8._parallel.randomness import drawn_apart
 from transformer_fp8._parallel.tensor import GetTracker, TensorParallel
 from transformer_fp8.recipe import Recipe
 
@@ -309,5 +310,14 @@ class TransformerLayer(TensorParallel, ContextParallel, TeModule):
             sample,
             samples,
             keep,
+            self._own_mask(branch, dropout) if dropout else None,
         )
         return total
+
+    def _own_mask(self, branch: Tensor, dropout: float) -> Tensor | None:
+        """Ranks with different tokens need different dropout, but the same drop-path."""
+        if not (self.sequence_parallel or self._cp):
+            return None
+        mask = torch.empty(branch.shape, dtype=torch.bool, device=branch.device)
+        place = self._tp_rank if self.sequence_parallel else 0, self._cp_rank
+        return drawn_apart(lambda: mask.bernoulli_(1 - dropout), mask.device, place)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,10 +13,14 @@ from transformer_fp8._core.torch_internals import is_dtensor
 from transformer_fp8._parallel.tensor import TensorParallel
 
 
+def _gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """A weight under `fuse_wgrad_accumulation` has only its `main_grad`."""
+    found = (getattr(p, "main_grad", None) if p.grad is None else p.grad for p in parameters)
+    return [gradient for gradient in found if gradient is not None]
+
+
 def _norm(parameters: list[Tensor], norm_type: float) -> Tensor:
-    norm: Any = nn.utils.get_total_norm(
-        [p.grad for p in parameters if p.grad is not None], norm_type
-    )
+    norm: Any = nn.utils.get_total_norm(_gradients(parameters), norm_type)
     whole: Tensor = norm.full_tensor() if is_dtensor(norm) else norm
     return whole.to(parameters[0].device, torch.promote_types(whole.dtype, torch.float32))
 
@@ -51,4 +56,6 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
         norms += parts
     total: Tensor = torch.linalg.vector_norm(torch.stack(norms), norm_type)
     nn.utils.clip_grads_with_norm_(model.parameters(), max_norm, total)
+    for gradient in _gradients(p for p in model.parameters() if p.grad is None):
+        gradient.mul_((max_norm / total).clamp(max=1))
     return total

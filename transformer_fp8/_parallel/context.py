@@ -83,6 +83,10 @@ class Ranks(NamedTuple):
             )
         return cls(str(name), cp_group.size(), cp_group.rank())
 
+    @property
+    def members(self) -> list[int]:
+        return torch.distributed.get_process_group_ranks(find_group(self.group))
+
     def whole(self, part: Tensor, format: str) -> Tensor:
         """An empty tensor with the leading axes of all ranks' tokens."""
         shape = [*part.shape[: len(format) - 2], 0]
@@ -170,6 +174,10 @@ class ContextParallel(nn.Module):
     @property
     def _ranks(self) -> Ranks | None:
         return Ranks(*self._cp) if self._cp else None
+
+    @property
+    def _cp_rank(self) -> int:
+        return Ranks(*self._cp).rank if self._cp else 0
 
     @property
     def cp_group(self) -> Any:

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from transformer_fp8._core.steps import parameters_of
+from transformer_fp8._core.torch_internals import is_dtensor
 from transformer_fp8._core.warnings import warn_once
 from transformer_fp8._parallel.shards import Cut, Shard, part_from
 
@@ -42,7 +43,18 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
     count = sum(len(group["params"]) for group in optimizer.param_groups)
     if _seen.get(optimizer) == count:
         return
+    track_optimizer(optimizer)
     _seen[optimizer] = count
+
+
+def track_optimizer(optimizer: Optimizer) -> None:
+    """Makes the optimizer's state dicts treat split weights as the model's do.
+
+    Its first step does this too. So call it only for an optimizer that has state before then, such
+    as Adagrad or one that was loaded.
+    """
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"track_optimizer takes an optimizer, not a {type(optimizer).__name__}")
     held = set(map(id, parameters_of(optimizer)))
     owners = {
         id(getattr(layer, name)): (layer, name)
@@ -52,6 +64,9 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
     }
     if not owners:
         return
+    for layer, name in owners.values():
+        if is_dtensor(parameter := getattr(layer, name)):
+            layer._check_apart(parameter.device_mesh.mesh.flatten().tolist(), "FSDP's mesh")
     if optimizer not in _owners:
         optimizer.register_state_dict_post_hook(functools.partial(_rewritten, _as_shard))
         optimizer.register_load_state_dict_pre_hook(functools.partial(_rewritten, part_from))

@@ -1,9 +1,9 @@
-"""Random numbers that differ between the ranks of a tensor-parallel group."""
+"""Random numbers that differ between ranks which hold different parts of a tensor."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -25,6 +25,36 @@ def _swap(state: State) -> State:
     for generator, new in zip(_generators(), state, strict=True):
         generator.set_state(new)
     return old
+
+
+def generator_of(device: torch.device) -> torch.Generator:
+    if device.type == "cuda":
+        return torch.cuda.default_generators[device.index]
+    return torch.default_generator
+
+
+@torch.compiler.disable(reason="dropout on a rank's own part of a tensor reseeds the generator")
+def drawn_apart(
+    draw: Callable[[], Tensor],
+    device: torch.device,
+    place: tuple[int, ...],
+    tracked: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+) -> Tensor:
+    """Calls `draw` with a stream that differs with `place`, and with the seed inside `tracked`.
+
+    It starts from the host's generator. So no card is waited for, every kind of recomputation
+    rewinds it, and the ranks' own generators stay in step.
+    """
+    generator = generator_of(device)
+    with tracked():
+        seed = generator.initial_seed()
+    start = int(torch.randint(2**62, (), device="cpu"))
+    outer = generator.get_state()
+    generator.manual_seed(hash((start, seed, *place)) % 2**63)
+    try:
+        return draw()
+    finally:
+        generator.set_state(outer)
 
 
 class CudaRNGStatesTracker:

@@ -24,6 +24,7 @@ from transformer_fp8._core.torch_internals import (
     local_tensor,
     pytree,
 )
+from transformer_fp8._core.warnings import warn_once
 
 aten = torch.ops.aten
 # An attribute of a part that `torch.save` wrote: [version, rank, number of ranks].
@@ -95,6 +96,8 @@ def part_from(entry: Any, parameter: Tensor, cut: Cut, key: str) -> Any:
             raise ValueError(f"{key} is a part of version {mark[0]}. Upgrade transformer_fp8.")
         _check_rank(mark[1], mark[2], cut, key)
     if isinstance(entry, Tensor) and list(entry.shape) == cut.whole_shape(parameter):
+        if is_dtensor(entry):  # torch's set_model_state_dict shards a full one for FSDP2
+            entry = entry.full_tensor()  # type: ignore[attr-defined]
         device = entry.device if parameter.is_meta else None
         part = torch.empty_like(parameter.detach(), dtype=entry.dtype, device=device)
         return copy_from_whole(part, cut, entry.detach())
@@ -137,6 +140,10 @@ class Shard(WrapperTensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """`torch.save` writes this rank's part as an ordinary tensor, as Transformer Engine's."""
+        warn_once(
+            "torch.save writes only this rank's part of a tensor-parallel weight, even after "
+            "full_state_dict=True. Save on every rank, use DCP, or take each entry's full_tensor()."
+        )
         saved = self.part.detach()
         setattr(saved, _SAVED_MARK, [_SAVED_VERSION, self.cut.rank, self.cut.size])
         return saved.__reduce_ex__(protocol)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from transformer_fp8._core.extension import ops
 from transformer_fp8._core.groups import find_group, group_name
 from transformer_fp8._core.specs import Split
 from transformer_fp8._core.warnings import warn_once
-from transformer_fp8._parallel import optimizers
+from transformer_fp8._parallel import optimizers, randomness
 from transformer_fp8._parallel.shards import Cut, Shard, copy_from_whole, part_from
 
 GetTracker = Callable[[], Any]
@@ -104,7 +104,7 @@ class TensorParallel(nn.Module):
         if tp_group is not None and tp_group.size() != self.tp_size:
             raise ValueError(
                 f"tp_group has {tp_group.size()} ranks, but this {type(self).__name__} was built "
-                f"with tp_size={self.tp_size}"
+                f"with tp_size={self.tp_size}. Build it with tp_size={tp_group.size()}."
             )
         for module in (member for member in members if member.tp_size == self.tp_size):
             rank = module._tp_rank if tp_group is None else tp_group.rank()
@@ -143,13 +143,33 @@ class TensorParallel(nn.Module):
             return whole
         return whole.chunk(self.tp_size)[self._tp_rank]
 
-    def _own_randomness(self) -> contextlib.AbstractContextManager[Any]:
-        """Inside it, random numbers differ from those of the group's other ranks."""
+    def _tracked(self) -> contextlib.AbstractContextManager[Any]:
+        """Inside it, random numbers come from the tracker, if there is one."""
         if self.get_rng_state_tracker is None:
             return contextlib.nullcontext()
         name = () if self.rng_tracker_name is None else (self.rng_tracker_name,)
         fork: contextlib.AbstractContextManager[Any] = self.get_rng_state_tracker().fork(*name)
         return fork
+
+    def _uses_tracker(self) -> bool:
+        """Whether one serves the weights' device. Megatron's leaves the host's generator alone."""
+        if self.get_rng_state_tracker is None:
+            return False
+        generator = randomness.generator_of(next(self.parameters()).device)
+        outer = generator.get_state()
+        with self._tracked():
+            return not torch.equal(generator.get_state(), outer)
+
+    def _check_apart(self, ranks: Iterable[int], name: str) -> None:
+        """For a group whose ranks are taken to hold the same part of the weights."""
+        if self._tp_group is None:
+            return
+        shared = sorted(set(ranks) & set(dist.get_process_group_ranks(self.tp_group)))
+        if len(shared) > 1:
+            raise ValueError(
+                f"ranks {shared} share both the tp_group and {name}, but hold different parts of "
+                "the weights. Take the two groups from different axes of a device mesh."
+            )
 
     # Split parameters
 
@@ -181,9 +201,10 @@ class TensorParallel(nn.Module):
         """Without a tracker, weights are drawn whole and then cut, so that one seed gives the same
         model on any number of ranks."""
         cuts = self._cuts()
+        self._mark_split_parameters()  # FSDP2 makes new ones
         # Weights that are not split must be drawn alike on all ranks.
-        if self.get_rng_state_tracker is not None and (cuts or self.tp_size == 1):
-            with self._own_randomness():
+        if (cuts or self.tp_size == 1) and self._uses_tracker():
+            with self._tracked():
                 yield
             return
         parts: dict[str, Any] = {name: self._parameters[name] for name in cuts}
@@ -219,6 +240,12 @@ class TensorParallel(nn.Module):
             if (key := prefix + name) in state_dict:
                 state_dict[key] = part_from(state_dict[key], getattr(self, name), cut, key)
         super()._load_from_state_dict(state_dict, prefix, *rest)
+        self._mark_split_parameters()
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        super()._apply(*args, **kwargs)
+        self._mark_split_parameters()
+        return self
 
 
 def is_split(module: object) -> bool:

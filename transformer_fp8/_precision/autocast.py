@@ -115,7 +115,7 @@ def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """`torch.utils.checkpoint.checkpoint` with Transformer Engine's signature.
 
     Stock checkpointing works as well. This one is needed by a compiled function that takes its
-    recipe from `fp8_autocast`, and by dropout that draws from `get_rng_state_tracker`.
+    recipe from `fp8_autocast`, and by your own code that draws from `get_rng_state_tracker`.
     """
     if value := kwargs.pop("distribute_saved_activations", None):
         raise NotImplementedError(
