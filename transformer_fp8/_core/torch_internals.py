@@ -188,16 +188,18 @@ def state_dict_pre_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
     return module._state_dict_pre_hooks
 
 
-def is_watched(module: Any, harmless: int = 0) -> bool:
-    """Whether a call runs more than its class's forward, and `harmless` forward hooks."""
+def is_watched(
+    module: Any, harmless: int = 0, harmless_before: int = 0, may_be_wrapped: bool = False
+) -> bool:
+    """Whether a call runs more than its class's forward, and so many harmless forward hooks."""
     if not isinstance(module, nn.Module):
         return False
-    tables = (module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
     return (
         len(module._forward_hooks) > harmless
-        or any(tables)
+        or len(module._forward_pre_hooks) > harmless_before
+        or any((module._backward_hooks, module._backward_pre_hooks))
         or module._compiled_call_impl is not None
-        or "forward" in module.__dict__
+        or ("forward" in module.__dict__ and not may_be_wrapped)
     )
 
 

@@ -14,9 +14,14 @@ from transformer_fp8._integrations.fusion.base import (
     Fused,
     Status,
     child,
-    is_ordinary,
     stand_in,
-    watcher,
+)
+from transformer_fp8._integrations.fusion.branch import (
+    ADAPTED_OUTPUT,
+    Branch,
+    adapted_output,
+    obstacle,
+    project,
 )
 
 
@@ -49,17 +54,19 @@ class FusedAttention(Fused):
         twin = rotary.with_our_rotary(stock.forward)
         return _Fusion(stock.forward, twin, found.argument, inputs, output)
 
+    def _fp8_branch(self) -> Branch | str:
+        """Or why it cannot be fused."""
+        found = projections.find(self, self._fp8_fusion.inputs)
+        return found if isinstance(found, str) else Branch("attention", found)
+
     def _fp8_status(self) -> list[Status]:
         fusion: _Fusion = self._fp8_fusion
         if self._fp8_stock.forward is not fusion.forward:
             return [("attention", CHANGED)]
-        found = projections.find(self, fusion.inputs)
-        reason = found if isinstance(found, str) else watcher(projections.bypassed(found))
-        statuses = [("attention", reason)]
-        if fusion.output is not None and hasattr(child(self, fusion.output), "base_layer"):
-            found = projections.find(self, [fusion.output])
-            reason = found if isinstance(found, str) else watcher(projections.bypassed(found))
-            statuses.append(("adapted output projection", reason))
+        statuses = [("attention", obstacle(self._fp8_branch()))]
+        output = None if fusion.output is None else adapted_output(self, fusion.output)
+        if output is not None:
+            statuses.append((ADAPTED_OUTPUT, obstacle(output)))
         if rotary.has_rotary(fusion.forward):
             reason = None if fusion.forward_with_rotary else "it is of an unknown kind"
             if rotary.with_our_rotary(fusion.forward) is not fusion.forward_with_rotary:
@@ -83,7 +90,7 @@ class FusedAttention(Fused):
                 kwargs = kwargs if args else {**kwargs, fusion.argument: hidden}
             if fusion.output is not None:
                 replaced[fusion.output] = functools.partial(
-                    projections.project, self, fusion.output, self._fp8_switch
+                    project, self, fusion.output, self._fp8_switch
                 )
             attention = stand_in(self, replaced)
             # A compiler fuses the stock function by itself.
@@ -93,16 +100,11 @@ class FusedAttention(Fused):
 
     def _fp8_projected(self, value: Any) -> dict[str, Any]:
         """Replacements for the input projections, or none if they must run by themselves."""
-        found, input = projections.find(self, self._fp8_fusion.inputs), placeholders.input_of(value)
-        if isinstance(found, str) or not is_ordinary(input):
+        branch, input = self._fp8_branch(), placeholders.input_of(value)
+        if isinstance(branch, str) or not branch.takes(self._fp8_switch, value):
             return {}
-        is_unwatched = watcher(projections.bypassed(found)) is None
-        if not (self._fp8_switch.held("attention", is_unwatched) and projections.are_local(found)):
-            return {}
-        steps = placeholders.first_steps(value)
-        projections.add_step(steps, found, input)
-        outputs = placeholders.run(steps, value)
+        outputs = branch.run(value)
         return {
             projection.name: functools.partial(_projected, child(self, projection.name), input, out)
-            for projection, out in zip(found, outputs, strict=True)
+            for projection, out in zip(branch.inputs, outputs, strict=True)
         }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -145,11 +145,14 @@ def under_autocast(input: Tensor) -> bool:
     return not input.is_meta and torch.is_autocast_enabled(input.device.type)
 
 
-def watcher(bypassed: Iterable[tuple[str, Any]]) -> str | None:
+def watcher(
+    bypassed: Iterable[tuple[str, Any]],
+    is_watched: Callable[[Any], bool] = torch_internals.is_watched,
+) -> str | None:
     """Why these named modules must be called."""
     if torch_internals.has_global_hooks():
         return "a global module hook is installed"
     for name, module in bypassed:
-        if torch_internals.is_watched(module):
+        if is_watched(module):
             return f"{name} has hooks"
     return None

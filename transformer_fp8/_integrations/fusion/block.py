@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from transformer_fp8._core import torch_internals
-from transformer_fp8._integrations.fusion import families, flow, norm, placeholders
+from transformer_fp8._core.styles import Style
+from transformer_fp8._integrations.fusion import families, flow, norm, placeholders, plans, sharding
 from transformer_fp8._integrations.fusion.attention import FusedAttention
 from transformer_fp8._integrations.fusion.base import (
     CHANGED,
@@ -22,6 +23,8 @@ from transformer_fp8._integrations.fusion.base import (
 )
 from transformer_fp8._integrations.fusion.mlp import FusedMLP
 from transformer_fp8._integrations.fusion.placeholders import Normed, Stream
+
+_APART = "sequence parallelism gathers the tokens between them"
 
 
 class _Branch(NamedTuple):
@@ -93,6 +96,22 @@ class FusedBranches(Fused):
             return f"the forward of {branch.reader} has been replaced"
         return watcher([(branch.norm, child(self, branch.norm))])
 
+    def _fp8_style(self, branch: _Branch) -> Style | None:
+        found = child(self, branch.reader)._fp8_branch()
+        return None if isinstance(found, str) else found.style()
+
+    def _fp8_is_apart(self, branch: _Branch) -> bool:
+        style = self._fp8_style(branch)
+        if style is not None and not style.input_layout.is_replicate():
+            return True
+        return plans.is_sequence_parallel(child(self, branch.norm))
+
+    def _fp8_defers_norm(self, branch: _Branch) -> bool:
+        hooks = self._fp8_watcher(branch)
+        if hooks and self._fp8_style(branch) is not None and not self._fp8_is_apart(branch):
+            sharding.warn_of_hooks(branch.part, hooks)
+        return self._fp8_switch.held(branch.part, hooks is None)
+
     def _fp8_status(self) -> list[Status]:
         if self._fp8_stock.forward is not self._fp8_fusion.forward:
             return [("block", CHANGED)]
@@ -101,7 +120,8 @@ class FusedBranches(Fused):
             if not norm.is_standard(child(self, branch.norm)):
                 statuses.append((branch.part, f"{branch.norm} is not a standard norm"))
             elif child(self, branch.reader)._fp8_status()[0][1] is None:
-                statuses.append((branch.part, self._fp8_watcher(branch)))
+                reason = _APART if self._fp8_is_apart(branch) else self._fp8_watcher(branch)
+                statuses.append((branch.part, reason))
         return statuses
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -115,7 +135,7 @@ class FusedBranches(Fused):
             if child(self, name) is not None
         }
         for branch in self._fp8_branches():
-            if self._fp8_switch.held(branch.part, self._fp8_watcher(branch) is None):
+            if self._fp8_defers_norm(branch):
                 replaced[branch.norm] = functools.partial(_deferred, child(self, branch.norm))
                 replaced[branch.reader] = functools.partial(_fused_call, child(self, branch.reader))
         # A compiler fuses the skip connection's gradient by itself.

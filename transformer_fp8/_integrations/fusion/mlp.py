@@ -17,13 +17,11 @@ from transformer_fp8._integrations.fusion.base import (
     Settings,
     Status,
     child,
-    is_ordinary,
     settings_of,
     still_has,
-    watcher,
 )
+from transformer_fp8._integrations.fusion.branch import Branch, obstacle
 from transformer_fp8._integrations.fusion.families import MlpLayout
-from transformer_fp8._integrations.fusion.projections import Projection
 
 _PROBE_WIDTH = 16
 
@@ -138,8 +136,8 @@ class _FusedMlpMethod(Fused):
         )
         return _Fusion(layout, name, method, stamps, settings_of(activation))
 
-    def _fp8_projections(self) -> tuple[list[Projection], list[Projection]] | str:
-        """Those before the activation and the one after it, or why they cannot be fused."""
+    def _fp8_branch(self) -> Branch | str:
+        """Or why it cannot be fused."""
         fusion: _Fusion = self._fp8_fusion
         if getattr(self._fp8_stock, self._fp8_method) is not fusion.method:
             return CHANGED
@@ -154,17 +152,13 @@ class _FusedMlpMethod(Fused):
         if len(first) == 2 and first[0].width() != first[1].width():
             return "its gate is broadcast"
         last = projections.find(self, [fusion.layout.output])
-        return last if isinstance(last, str) else (first, last)
-
-    def _fp8_watcher(self, layers: list[Projection]) -> str | None:
-        others = [(path, part) for path, part, _ in self._fp8_fusion.bypassed]
-        return watcher(others + projections.bypassed(layers))
+        if isinstance(last, str):
+            return last
+        others = [(path, part) for path, part, _ in fusion.bypassed]
+        return Branch("MLP", first, last, fusion.activation, fusion.layout.gated, others)
 
     def _fp8_status(self) -> list[Status]:
-        found = self._fp8_projections()
-        return [
-            ("MLP", found if isinstance(found, str) else self._fp8_watcher(found[0] + found[1]))
-        ]
+        return [("MLP", obstacle(self._fp8_branch()))]
 
     def _fp8_run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The input may be a placeholder for a norm's output."""
@@ -176,19 +170,11 @@ class _FusedMlpMethod(Fused):
         return stock(self, *[placeholders.real(value) for value in args], **kwargs)
 
     def _fp8_fused(self, value: Any) -> Any:
-        found, input = self._fp8_projections(), placeholders.input_of(value)
-        if isinstance(found, str) or not is_ordinary(input):
+        branch = self._fp8_branch()
+        if isinstance(branch, str) or not branch.takes(self._fp8_switch, value):
             return None
-        first, last = found
-        is_unwatched = self._fp8_switch.held("MLP", self._fp8_watcher(first + last) is None)
-        if not (is_unwatched and projections.are_local(first + last)):
-            return None
-        layout = self._fp8_fusion.layout
-        steps = placeholders.first_steps(value)
-        projections.add_step(steps, first, input)
-        steps.activation(self._fp8_fusion.activation, gated=layout.gated)
-        projections.add_step(steps, last, input)
-        (output,) = placeholders.run(steps, value)
+        (output,) = branch.run(value)
+        layout, input = self._fp8_fusion.layout, placeholders.input_of(value)
         return _finished(layout, lambda path: child(self, path), output, input)
 
 

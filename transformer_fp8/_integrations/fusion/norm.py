@@ -138,27 +138,40 @@ class FusedNorm(Fused):
         return [("norm", None if self._fp8_is_current() else CHANGED)]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        output = None
+        if self._fp8_is_on() and len(args) == 1 and not kwargs and self._fp8_is_current():
+            if is_dtensor(args[0]):
+                from transformer_fp8._parallel import dtensor
+
+                output = dtensor.by_token(args[0], _parameters(self), self._fp8_local)
+            else:
+                output = self._fp8_local(args[0], *_parameters(self))
+        return self._fp8_stock.forward(self, *args, **kwargs) if output is None else output
+
+    def _fp8_local(self, input: Any, gain: Any, shift: Any) -> Tensor | None:
         fusion: _Fusion = self._fp8_fusion
-        is_on = self._fp8_is_on() and len(args) == 1 and not kwargs and self._fp8_is_current()
-        norm = _arguments(self, fusion, args[0]) if is_on else None
-        if norm is None or norm.gain.dtype not in (args[0].dtype, torch.float32):
-            return self._fp8_stock.forward(self, *args, **kwargs)
-        input = args[0].to(norm.gain.dtype) if fusion.promotes else args[0]
+        norm = _arguments(self, fusion, input, gain, shift)
+        if norm is None or norm.gain.dtype not in (input.dtype, torch.float32):
+            return None
+        input = input.to(norm.gain.dtype) if fusion.promotes else input
         # Some models norm each head of q and k once the heads have been moved ahead of the tokens.
         if input.dim() == 4 and input.stride(1) < input.stride(2):
             return _run(norm, input.transpose(1, 2)).transpose(1, 2)
         return _run(norm, input)
 
 
-def _arguments(module: Any, fusion: _Fusion, input: Any) -> Norm | None:
+def _parameters(module: Any) -> tuple[Any, Any]:
+    gain, shift = getattr(module, "weight", None), getattr(module, "bias", None)
+    return gain, shift if isinstance(shift, Tensor) else None
+
+
+def _arguments(module: Any, fusion: _Fusion, input: Any, gain: Any, shift: Any) -> Norm | None:
     if not is_ordinary(input):
         return None
-    gain, shift = getattr(module, "weight", None), getattr(module, "bias", None)
     if gain is None:
         gain = input.new_ones(input.shape[-1])
     if is_dtensor(gain) or gain.shape[0] != input.shape[-1] or gain.device != input.device:
         return None
-    shift = shift if isinstance(shift, Tensor) else None
     eps = getattr(module, fusion.eps_name)
     return Norm(gain, shift, fusion.centered, fusion.zero_centered, eps)
 
@@ -186,7 +199,7 @@ def is_standard(module: Any) -> bool:
 def as_step(module: Any, input: Any) -> Norm | None:
     """The norm as the first step of a branch, or None if the module has to run by itself."""
     fusion = _fusion_of(module)
-    norm = None if fusion is None else _arguments(module, fusion, input)
+    norm = None if fusion is None else _arguments(module, fusion, input, *_parameters(module))
     # Without autocast, the products that follow would run in the dtype of the norm's output.
     if norm is None or not (norm.gain.dtype == input.dtype or under_autocast(input)):
         return None

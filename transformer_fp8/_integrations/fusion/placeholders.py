@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from transformer_fp8._core import codec
 from transformer_fp8._core.specs import Norm
 
 
@@ -75,22 +74,3 @@ def call(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
 def input_of(value: Any) -> Any:
     """The tensor that a fused branch reads."""
     return value.input if isinstance(value, Normed) else value
-
-
-def _passes_input(value: Any) -> bool:
-    return isinstance(value, Normed) and isinstance(value.source, Stream)
-
-
-def first_steps(value: Any) -> codec.Steps:
-    steps = codec.Steps()
-    if isinstance(value, Normed):
-        steps.norm(value.norm, passes_input=_passes_input(value))
-    return steps
-
-
-def run(steps: codec.Steps, value: Any) -> list[Tensor]:
-    """For steps that began as `first_steps(value)`."""
-    outputs = steps.run(input_of(value))
-    if _passes_input(value):
-        value.source.tensor = outputs.pop()
-    return outputs

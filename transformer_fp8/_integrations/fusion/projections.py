@@ -6,16 +6,14 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
-from transformer_fp8._core import codec
 from transformer_fp8._core.specs import Adapter
-from transformer_fp8._core.torch_internals import is_dtensor
-from transformer_fp8._integrations.fusion.base import child, is_ordinary, watcher
+from transformer_fp8._core.styles import Style
+from transformer_fp8._integrations.fusion import plans
+from transformer_fp8._integrations.fusion.base import child
 from transformer_fp8._modules.base import Fp8Module
-from transformer_fp8._modules.linear import Linear, listed
-from transformer_fp8._precision.layer import FP8_OFF
-from transformer_fp8._precision.switch import Switch
+from transformer_fp8._modules.linear import Linear
 
 _UNPATCHED_FORWARD = Linear.forward
 
@@ -37,6 +35,10 @@ class Projection(NamedTuple):
     layer: Any
     branches: list[_Branch]
     bypassed: list[Any]  # the modules that a fused path does not call
+    style: Style | None  # under a tensor-parallel plan
+
+    def adapters(self) -> list[Adapter]:
+        return [branch.adapter() for branch in self.branches]
 
     def width(self) -> int:
         width: int = self.layer.nf if self.layer._flipped else self.layer.out_features
@@ -67,7 +69,7 @@ def _with_adapters(name: str, lora: Any) -> Projection | str:
     layer = lora.base_layer
     if not _is_plain_layer(layer):
         return f"{name} is not a plain converted layer"
-    projection = Projection(name, layer, [], [lora, layer])
+    projection = Projection(name, layer, [], [lora, layer], plans.style_of(layer))
     if lora.disable_adapters and lora.merged:
         return f"{name} has to unmerge its adapters"
     if lora.disable_adapters or lora.merged:
@@ -94,7 +96,7 @@ def _with_adapters(name: str, lora: Any) -> Projection | str:
 
 def _find(name: str, module: Any) -> Projection | str:
     if _is_plain_layer(module):
-        return Projection(name, module, [], [module])
+        return Projection(name, module, [], [module], plans.style_of(module))
     if isinstance(module, nn.Module) and _is_lora(module):
         return _with_adapters(name, module)
     if hasattr(module, "base_layer"):
@@ -117,6 +119,8 @@ def find(owner: Any, names: Sequence[str]) -> list[Projection] | str:
             return projection
         if projection.layer.recipe is None:
             return f"{name} has no recipe"
+        if getattr(projection.layer, "_parallel", ()):
+            return f"{name} has tp_size={projection.layer.tp_size}, and collectives of its own"
         found.append(projection)
     if any(_setting(other.layer) != _setting(found[0].layer) for other in found[1:]):
         return "its projections differ in recipe"
@@ -125,33 +129,3 @@ def find(owner: Any, names: Sequence[str]) -> list[Projection] | str:
 
 def bypassed(projections: Sequence[Projection]) -> list[tuple[str, Any]]:
     return [(found.name, module) for found in projections for module in found.bypassed]
-
-
-def are_local(projections: Sequence[Projection]) -> bool:
-    """Only known during a call, since FSDP2's weights are DTensors between calls."""
-    return not any(is_dtensor(found.layer.weight) for found in projections)
-
-
-def add_step(steps: codec.Steps, projections: Sequence[Projection], input: Tensor) -> None:
-    """`input` is that of the first step. It gives only the device."""
-    products = []
-    for _, layer, branches, _ in projections:
-        call = layer._precision.call(input, layer.training) or FP8_OFF
-        product = layer._product(call, [layer.weight], listed(layer.bias))
-        products.append((product, [branch.adapter() for branch in branches]))
-    steps.projections(products)
-
-
-def project(owner: Any, name: str, switch: Switch, input: Any) -> Any:
-    """Calls a child, in one operator if it has adapters."""
-    found = find(owner, [name])
-    if (
-        isinstance(found, str)
-        or not found[0].branches
-        or not switch.held(name, watcher(bypassed(found)) is None)
-        or not (is_ordinary(input) and are_local(found))
-    ):
-        return child(owner, name)(input)
-    steps = codec.Steps()
-    add_step(steps, found, input)
-    return steps.run(input)[0]
