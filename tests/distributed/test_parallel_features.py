@@ -113,7 +113,7 @@ def _only_own_tokens_are_saved_for_backward():
         saved = []
         with torch.autograd.graph.saved_tensors_hooks(partial(keep, saved), lambda t: t):
             call(torch.randn(256, 64, requires_grad=True))
-        assert 256 * 64 <= sum(saved) < 1.01 * 256 * 64 + layer.weight.nbytes
+        assert 256 * 64 <= sum(saved) < 1.01 * 256 * 64 + layer.weight.nbytes, saved
 
 
 def keep(sizes, tensor):
