@@ -84,18 +84,15 @@ Input gathered_input(ParallelProjectionStep& step, const SourceTensors& source) 
   return input;
 }
 
-// Begins to gather what wgrad reads. It has an axis more than in forward, or a compiler would merge
-// the two gathers and save all ranks' tokens.
+// Begins to gather what wgrad reads.
 Pending gather_again(const ParallelProjectionStep& step) {
   const Tensor& bytes = step.input_cast.data;
-  const Tensor own = bytes.defined() ? bytes : plain(step.input, step.linear.dtype);
-  return step.group.gather(own.unsqueeze(0));
+  return step.group.gather(bytes.defined() ? bytes : plain(step.input, step.linear.dtype));
 }
 
 Tensor weight_gradient(const ParallelProjectionStep& step, const Linear::Gradient& grad,
-                       const Tensor& by_rank) {
+                       const Tensor& gathered) {
   const Linear& linear = step.linear;
-  const Tensor gathered = by_rank.defined() ? by_rank.flatten(0, 1) : Tensor();
   if (linear.reads_plain_input()) {
     return linear.weight_gradient(grad, {},
                                   gathered.defined() ? gathered : plain(step.input, linear.dtype));

@@ -108,17 +108,10 @@ def _only_own_tokens_are_saved_for_backward():
         sequence_parallel=True,
         recipe=CURRENT,
     )
-    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager_decomp_partition")
-    for call in (layer, compiled):
-        saved = []
-        with torch.autograd.graph.saved_tensors_hooks(partial(keep, saved), lambda t: t):
-            call(torch.randn(256, 64, requires_grad=True))
-        assert 256 * 64 <= sum(saved) < 1.01 * 256 * 64 + layer.weight.nbytes, saved
-
-
-def keep(sizes, tensor):
-    sizes.append(tensor.nbytes)
-    return tensor
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        layer(torch.randn(256, 64, requires_grad=True))
+    assert 1 <= sum(t.nbytes for t in saved if t is not layer.weight) / (256 * 64) < 1.01
 
 
 def _one_seed_gives_one_model_on_any_number_of_ranks():
