@@ -7,7 +7,8 @@ import models
 import pytest
 import torch
 
-from transformer_fp8._bench import harness, output
+import transformer_fp8 as te
+from transformer_fp8._bench import harness, layers, output
 from transformer_fp8._bench.estimates import estimates
 from transformer_fp8._bench.models import blocks
 from transformer_fp8._bench.published import published
@@ -90,7 +91,7 @@ def test_bench_runs_every_suite(tmp_path, capsys):
     plot = tmp_path / "plot.png"
     assert main(["bench", "--quick", "--rounds=2", "--json", "--device=cpu", f"--plot={plot}"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert len({result["suite"] for result in report["results"]}) == 13
+    assert len({result["suite"] for result in report["results"]}) == 14
     assert "break_even" in report
     assert plot.read_bytes().startswith(b"\x89PNG")
     for result in report["results"]:
@@ -142,6 +143,22 @@ def test_a_cards_cases_run_when_tiny_and_are_priced_at_full_size(suite, title, f
     stock, *ours = next(iter(priced.values())).values()
     assert 1 < stock / (1e3 * flops / 680e12) < 2
     assert all(1e3 * flops / 1300e12 < ms < stock for ms in ours)
+
+
+def test_the_packed_suite_has_new_lengths_at_every_step(monkeypatch):
+    lengths, pack = [], te.pack
+
+    def noting(input, mask):
+        lengths.append(tuple((~mask).sum(1).tolist()))
+        return pack(input, mask)
+
+    monkeypatch.setattr(te, "pack", noting)
+    (case,) = layers.packed(harness.Machine(torch.device("cpu"), torch.float32, 1, 16))
+    step = case.rivals["packed"].build()
+    for _ in range(3):
+        step()
+    assert len({tuple(sorted(batch)) for batch in lengths}) == 3
+    assert all(sum(batch) / len(batch) == pytest.approx(64, abs=8) for batch in lengths)
 
 
 def test_a_race_counts_peak_memory_and_survives_a_rival_that_fails():

@@ -36,7 +36,7 @@ CARD_BYTES_PER_WORKER = 4 << 30
 EXAMPLES = {"fsdp1": ["--fsdp=1"], "fsdp2": ["--fsdp=2"]}
 # The most wanted first, since the deadline drops the last.
 SUITES = (
-    *("published", "blocks", "cast", "linear", "layer"),
+    *("published", "blocks", "attention", "cast", "linear", "layer"),
     *("training", "decode", "mlp", "break-even", "packed"),
 )
 SUITE_SECONDS = 120

@@ -217,6 +217,17 @@ def decode(machine: Machine) -> Iterator[Case]:
         yield Case(label((tokens, width, outputs)), field, 2 * tokens * width * outputs)
 
 
+def _new_padding(batch: int, length: int, generator: torch.Generator) -> Tensor:
+    """New lengths for every step, as in a real job, so that a plan for each shape would show.
+
+    Each row draws from its own part of the range. About half of every batch is then padding, and
+    rivals that have taken different numbers of steps still do like work.
+    """
+    parts = torch.randperm(batch, generator=generator)
+    shares = (parts + torch.rand(batch, generator=generator)) / batch
+    return torch.arange(length) >= (1 + shares * (length - 1)).long()[:, None]
+
+
 def packed(machine: Machine) -> Iterator[Case]:
     ((batch, hidden),) = shapes(machine, [(8, 768)], [(256, 768)])
     bert = {
@@ -226,8 +237,6 @@ def packed(machine: Machine) -> Iterator[Case]:
         "params_dtype": machine.dtype,
         "recipe": RECIPES["current"],
     }
-    # Evenly spread lengths whose mean is 64, the longest nearly filling the batch.
-    mask = torch.arange(128) >= torch.linspace(1, 127, batch).round()[:, None]
     input = torch.randn(batch, 128, hidden, dtype=machine.dtype)
 
     def stack(format: str) -> Work:
@@ -235,9 +244,11 @@ def packed(machine: Machine) -> Iterator[Case]:
             transformer_layer_of, hidden, 4 * hidden, 12, te, attn_input_format=format, **bert
         )
         layers = [build().eval() for _ in range(12)]
+        generator = torch.Generator().manual_seed(0)
 
         @torch.no_grad()
         def run() -> object:
+            mask = _new_padding(batch, 128, generator).to(machine.device)
             tokens, packing = te.pack(input, mask) if format == "thd" else (input, None)
             options = packing.kwargs if packing else {"attention_mask": mask[:, None, None]}
             for block in layers:
@@ -247,4 +258,4 @@ def packed(machine: Machine) -> Iterator[Case]:
         return run
 
     field = {"padded": Rival(partial(stack, "bshd")), "packed": Rival(partial(stack, "thd"))}
-    yield Case(f"12 BERT layers in FP8, {batch} x 128 tokens, half of them padding", field)
+    yield Case(f"12 BERT layers in FP8, {batch} x 128 tokens, about half padding", field)

@@ -10,6 +10,10 @@ from transformer_fp8._core.table import table
 Result = dict[str, Any]  # a suite, a title and rows
 
 
+def _growth(short: int, long: int) -> tuple[str, str]:
+    return f"{short / 2**20:.1f} to {long / 2**20:.1f}", f"{long / short:.2f}x"
+
+
 def text(result: Result) -> str:
     rows, heading = result["rows"], f"{result['suite']}: {result['title']}"
     if "saved_bytes" in rows[0]:
@@ -18,6 +22,9 @@ def text(result: Result) -> str:
             (r["name"], f"{r['saved_bytes']:,}", f"{r['saved_bytes'] / first:.2f}x") for r in rows
         ]
         return f"{heading}\n{table(('', 'bytes a token', 'ratio'), cells)}"
+    if "peaks" in rows[0]:
+        grown = [(row["name"], *_growth(*row["peaks"]), *_growth(*row["saved"])) for row in rows]
+        return f"{heading}\n{table(('', 'peak MiB', 'growth', 'saved MiB', 'growth'), grown)}"
     estimated = any("estimated_ms" in row for row in rows)
     timed = [
         (

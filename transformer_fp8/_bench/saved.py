@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -17,8 +17,8 @@ from transformer_fp8._bench.recipes import RECIPES
 from transformer_fp8._estimate.depth import stack_of
 
 
-def _bytes_a_token(layer: Any, input: torch.Tensor, **options: Any) -> int:
-    """Of distinct storages, parameters aside."""
+def saved_bytes(forward: Callable[[], object], aside: Iterable[torch.Tensor] = ()) -> int:
+    """Of the distinct storages that `forward` keeps for backward."""
     storages = {}
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
@@ -26,10 +26,14 @@ def _bytes_a_token(layer: Any, input: torch.Tensor, **options: Any) -> int:
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        layer(input, **options)
-    for parameter in layer.parameters():
-        storages.pop(parameter.untyped_storage().data_ptr(), None)
-    return sum(storage.nbytes() for storage in storages.values()) // input.shape[1]
+        forward()
+    for tensor in aside:
+        storages.pop(tensor.untyped_storage().data_ptr(), None)
+    return sum(storage.nbytes() for storage in storages.values())
+
+
+def _bytes_a_token(layer: Any, input: torch.Tensor, **options: Any) -> int:
+    return saved_bytes(lambda: layer(input, **options), layer.parameters()) // input.shape[1]
 
 
 def _compared(name: str, model: Any, input: torch.Tensor) -> dict[str, int]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from transformer_fp8._bench import layers, models, output, published, rivals, saved
+from transformer_fp8._bench import attention, layers, models, output, published, rivals, saved
 from transformer_fp8._bench.estimates import Suite, estimates
 from transformer_fp8._bench.harness import Case, Machine
 from transformer_fp8._cli.arguments import BadInput, card, output_file, positive
@@ -31,6 +31,7 @@ _TIMED = {
     "training": models.training,
     "decode": layers.decode,
     "generate": models.generate,
+    "attention": attention.attention,
     "packed": layers.packed,
     "growth": layers.growth,
     "break-even": layers.break_even,
@@ -124,10 +125,13 @@ def _results(
     for suite in suites:
         if suite in _TIMED:
             yield from _timed(machine, suite, _TIMED[suite], card)
-            continue
-        for title, sizes in machine.on_device(saved.saved(machine)):
-            rows = [{"name": name, "saved_bytes": size} for name, size in sizes.items()]
+        if suite == "attention":
+            title, rows = attention.memory(machine)
             yield {"suite": suite, "title": title, "rows": rows}
+        elif suite == "saved":
+            for title, sizes in machine.on_device(saved.saved(machine)):
+                rows = [{"name": name, "saved_bytes": size} for name, size in sizes.items()]
+                yield {"suite": suite, "title": title, "rows": rows}
 
 
 def _left_out(suites: list[str], lacking: list[str]) -> str | None:
