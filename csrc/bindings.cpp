@@ -5,6 +5,7 @@
 #include <bit>
 #include <map>
 
+#include "attention/probe.h"
 #include "attention/tiles.h"
 #include "core/plan.h"
 #include "core/tally.h"
@@ -111,6 +112,15 @@ PYBIND11_MODULE(_C, module) {
              [](const std::string& device) { return ops::backend_name(c10::Device(device)); });
   module.def("flash_attention_works", [](const std::string& device) {
     return ops::flash_attention_works(c10::Device(device));
+  });
+  module.def("probe_flash_attention", [](const std::string& device) {
+    return ops::probe_flash_attention(c10::Device(device));
+  });
+  module.def("efficient_attention_works", [](const std::string& device) {
+    return ops::passes(ops::Borrowed::Efficient, attention::probe_efficient, c10::Device(device));
+  });
+  module.def("probe_efficient_attention", [](const std::string& device) {
+    return attention::probe_efficient(c10::Device(device));
   });
   py::enum_<ops::Mode>(module, "Mode", py::module_local())
       .value("AUTO", ops::Mode::Auto)

@@ -1,11 +1,9 @@
 // The self-test of PyTorch's flash attention operators. They are private, and we rely on more than
 // their schemas say: the diagonal's corner, the window's edges, and what an empty sequence gives.
-#include <c10/core/impl/LocalDispatchKeySet.h>
-
 #include <limits>
 #include <numeric>
 
-#include "ops/ops.h"
+#include "ops/operator.h"
 #include "ops/selection.h"
 
 namespace tfp8::ops {
@@ -17,12 +15,19 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 using Lengths = std::vector<int64_t>;
 
+enum class Form {
+  Packed,
+  Rows,   // [batch, tokens, heads, width], with no offsets
+  Cache,  // one query for each sequence, and no backward
+};
+
 struct Case {
   const char* name;
+  Form form;
   at::ScalarType dtype;
   Lengths queries, keys;
   int64_t before, after;  // -1 is no limit
-  // If given, only the first keys of each sequence count, as in a cache. There is no backward then.
+  // In a cache, only the first keys of each sequence count.
   Lengths used_keys = {};
 };
 
@@ -81,21 +86,35 @@ Results by_definition(const Case& test, const Tensor& query, const Tensor& key, 
 Results by_flash(const Case& test, const Tensor& query, const Tensor& key, const Tensor& value,
                  const Tensor& grad) {
   const auto integers = [&](const Tensor& values) { return values.to(query.device(), at::kInt); };
-  const Tensor query_offsets = integers(offsets_of(test.queries));
-  const Tensor key_offsets = integers(offsets_of(test.keys));
-  const bool cached = !test.used_keys.empty();
-  // Loose bounds, as ours are when the lengths stay on the device. Decoding has a route of its own.
-  const int64_t most_queries = cached ? std::ranges::max(test.queries) : query.size(0);
-  const int64_t most_keys = key.size(0);
+  const auto offsets = [&](const Lengths& lengths) {
+    return test.form == Form::Rows ? Tensor() : integers(offsets_of(lengths));
+  };
+  const auto shaped = [&](const Tensor& tokens) {
+    return test.form == Form::Rows ? tokens.unflatten(0, {std::ssize(test.keys), -1}) : tokens;
+  };
+  const Tensor q = shaped(query), k = shaped(key), v = shaped(value);
+  const Tensor query_offsets = offsets(test.queries), key_offsets = offsets(test.keys);
+  // Loose bounds, as ours are when the lengths stay on the device.
+  const int64_t most_queries = test.form == Form::Cache ? 1 : q.size(-3), most_keys = k.size(-3);
+  const bool causal = test.before < 0 && test.after == 0;
+  const auto side = [&](int64_t reach) {
+    return causal || reach < 0 ? std::nullopt : std::optional(reach);
+  };
+
   const auto [out, logsumexp, rng_state, unused, debug_mask] = at::_flash_attention_forward(
-      query, key, value, query_offsets, key_offsets, most_queries, most_keys, 0, false, false,
-      kScale, test.before, test.after,
-      cached ? OptionalTensor(integers(at::tensor(test.used_keys))) : std::nullopt);
-  if (cached) return {out, logsumexp, {}};
+      q, k, v, optional(query_offsets), optional(key_offsets), most_queries, most_keys, 0, causal,
+      false, kScale, side(test.before), side(test.after),
+      test.form == Form::Cache ? OptionalTensor(integers(at::tensor(test.used_keys)))
+                               : std::nullopt);
+  // Decoding lays the log-sum-exp out in a way of its own, and we never read it.
+  if (test.form == Form::Cache) return {out, {}, {}};
   const auto [grad_query, grad_key, grad_value] = at::_flash_attention_backward(
-      grad, query, key, value, out, logsumexp, query_offsets, key_offsets, most_queries, most_keys,
-      0, false, rng_state, unused, kScale, test.before, test.after);
-  return {out, logsumexp, {grad_query, grad_key, grad_value}};
+      shaped(grad), q, k, v, out, logsumexp, query_offsets, key_offsets, most_queries, most_keys, 0,
+      causal, rng_state, unused, kScale, side(test.before), side(test.after));
+  const auto flat = [](const Tensor& tensor) { return tensor.flatten(0, -3); };
+  return {flat(out),
+          test.form == Form::Rows ? logsumexp.transpose(0, 1).flatten(1) : logsumexp,
+          {flat(grad_query), flat(grad_key), flat(grad_value)}};
 }
 
 // Room for eight roundings to BF16 of the largest value. One key too many or too few is off by
@@ -125,6 +144,7 @@ const char* wrong_part(const Case& test, c10::Device device) {
   const Results expected = by_definition(test, query, exact[0], exact[1], grad);
   const Results actual = by_flash(test, on_device(query), narrow[0], narrow[1], on_device(grad));
   if (!is_near(actual.out, expected.out)) return "output";
+  if (test.form == Form::Cache) return nullptr;
   if (!is_logsumexp(actual.logsumexp, expected.logsumexp)) return "log-sum-exp";
   for (size_t i = 0; i < actual.grads.size(); ++i) {
     if (!is_near(actual.grads[i], expected.grads[i])) return "gradient";
@@ -135,18 +155,15 @@ const char* wrong_part(const Case& test, c10::Device device) {
 }  // namespace
 
 std::string probe_flash_attention(c10::Device device) {
-  // The first use may be inside autocast, a trace, a transform or a checkpoint that counts
-  // operators. None of them must see this.
-  const c10::impl::ForceDispatchKeyGuard plain(
-      c10::default_included_set, c10::default_excluded_set | c10::autograd_dispatch_keyset);
   // One sequence is longer than a tile, one has no queries and one has no keys.
   const Lengths queries = {131, 0, 5, 3, 9}, keys = {131, 4, 12, 0, 6};
-  const std::array<Case, 5> cases = {{
-      {"packed sequences", at::kHalf, {7, 0, 5, 3}, {7, 4, 12, 0}, -1, -1},
-      {"a causal mask", at::kBFloat16, queries, keys, -1, 0},
-      {"a causal window", at::kBFloat16, queries, keys, 3, 0},
-      {"a window to both sides", at::kHalf, {20, 5}, {20, 12}, 2, 1},
-      {"a cache", at::kBFloat16, {1, 1, 1}, {16, 16, 16}, -1, -1, {3, 16, 1}},
+  const std::array<Case, 6> cases = {{
+      {"packed sequences", Form::Packed, at::kHalf, {7, 0, 5, 3}, {7, 4, 12, 0}, -1, -1},
+      {"a causal mask", Form::Packed, at::kBFloat16, queries, keys, -1, 0},
+      {"a causal window", Form::Packed, at::kBFloat16, queries, keys, 3, 0},
+      {"a window to both sides", Form::Packed, at::kHalf, {20, 5}, {20, 12}, 2, 1},
+      {"a window over whole rows", Form::Rows, at::kBFloat16, {9, 9}, {14, 14}, 3, 0},
+      {"a cache", Form::Cache, at::kBFloat16, {1, 1, 1}, {16, 16, 16}, -1, -1, {3, 16, 1}},
   }};
   for (const Case& test : cases) {
     if (const char* part = wrong_part(test, device)) {

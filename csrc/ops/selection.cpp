@@ -3,6 +3,8 @@
 #include <ATen/Parallel.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <torch/csrc/utils/torch_dispatch_mode.h>
 
 #include <array>
 #include <atomic>
@@ -26,9 +28,10 @@ enum class Verdict { Unknown, Passed, Failed };
 
 std::atomic<Mode> current_mode = Mode::Auto;
 std::atomic<bool> guest_failed = false;
-// If the CPU stands in for a card, the tests supply the flash operators too.
+// If the CPU stands in for a card, the tests supply PyTorch's GPU operators too.
 std::atomic<bool> guest_is_card = false;
-std::atomic<Verdict> guest_flash;
+// For each Borrowed: the cards', and last the guest's.
+std::array<std::array<std::atomic<Verdict>, kMostCards + 1>, 2> borrowed_verdicts;
 std::atomic<const Backend*> chosen_for_cpu = nullptr;
 std::atomic<void (*)(const std::string&)> warning_handler = nullptr;
 thread_local const Backend* under_probe = nullptr;
@@ -110,28 +113,33 @@ const Backend& cuda_backend_for(c10::Device device) {
 }
 #endif
 
-// Apart from our own kernels' verdict: attention needs neither them nor a build that has them.
-bool passes_flash_probe(std::atomic<Verdict>& verdict, c10::Device device) {
-  if (verdict != Verdict::Unknown) return verdict == Verdict::Passed;
-  const c10::DeviceGuard guard(device);
-#ifdef TFP8_CUDA
-  if (device.is_cuda() && is_capturing_cuda_graph()) return true;
-#endif
-  std::string fault;
+bool is_card(c10::Device device) { return device.is_cuda() || (device.is_cpu() && guest_is_card); }
+
+std::string fault_of(Probe probe, c10::Device device) {
+  // The first use may be inside autocast, a trace, a transform or a checkpoint that counts
+  // operators. None of them must see this. A kernel written in Python, as FlashAttention 3
+  // installs, looks for dispatch modes whatever the keys say.
+  const torch::torch_dispatch_mode::StashTorchDispatchStackGuard no_modes;
+  const c10::impl::ForceDispatchKeyGuard plain(
+      c10::default_included_set, c10::default_excluded_set | c10::autograd_dispatch_keyset);
   try {
-    fault = probe_flash_attention(device);
+    return probe(device);
   } catch (const c10::OutOfMemoryError&) {
     throw;
   } catch (const std::exception& error) {
-    fault = error.what();
-    fault = fault.substr(0, fault.find('\n'));
+    const std::string message = error.what();
+    return message.substr(0, message.find('\n'));
   }
-  verdict = fault.empty() ? Verdict::Passed : Verdict::Failed;
-  if (fault.empty()) return true;
-  warn_once("PYTORCH'S FLASH ATTENTION FAILED ITS SELF-TEST on " + device.str() + ": " + fault +
-            ". Windows, padding and packed input take another route, which is correct but slower. "
-            "Run `transformer-fp8 check` for details");
-  return false;
+}
+
+const char* name_of(Borrowed kernel) {
+  switch (kernel) {
+    case Borrowed::Flash:
+      return "FLASH";
+    case Borrowed::Efficient:
+      return "MEMORY-EFFICIENT";
+  }
+  TORCH_INTERNAL_ASSERT(false);
 }
 
 }  // namespace
@@ -159,15 +167,32 @@ const Backend& backend_for(c10::Device device, c10::ScalarType dtype) {
 
 std::string backend_name(c10::Device device) { return backend_for(device).name(); }
 
-bool flash_attention_works(c10::Device device) {
-  const bool is_card = device.is_cuda() || (device.is_cpu() && guest_is_card);
-  if (!is_card || current_mode == Mode::Portable) return false;
-  if (current_mode == Mode::Native) return true;
-  if (device.is_cpu()) return passes_flash_probe(guest_flash, device);
+// Apart from our own kernels' verdict: attention needs neither them nor a build that has them.
+bool passes(Borrowed kernel, Probe probe, c10::Device device) {
+  if (!is_card(device) || current_mode == Mode::Native) return true;
   // A fake tensor may name a card that this machine lacks.
-  if (device.index() >= at::detail::getCUDAHooks().deviceCount()) return true;
-  static std::array<std::atomic<Verdict>, kMostCards> verdicts;
-  return passes_flash_probe(verdicts.at(device.index()), device);
+  if (device.is_cuda() && device.index() >= at::detail::getCUDAHooks().deviceCount()) return true;
+  auto& verdicts = borrowed_verdicts.at(static_cast<size_t>(kernel));
+  std::atomic<Verdict>& verdict = device.is_cpu() ? verdicts.back() : verdicts.at(device.index());
+  if (verdict != Verdict::Unknown) return verdict == Verdict::Passed;
+
+  const c10::DeviceGuard guard(device);
+#ifdef TFP8_CUDA
+  if (device.is_cuda() && is_capturing_cuda_graph()) return true;
+#endif
+  const std::string fault = fault_of(probe, device);
+  verdict = fault.empty() ? Verdict::Passed : Verdict::Failed;
+  if (fault.empty()) return true;
+  warn_once(c10::str("PYTORCH'S ", name_of(kernel), " ATTENTION FAILED ITS SELF-TEST on ", device,
+                     ": ", fault,
+                     ". Attention takes another route, which is correct but slower. Run "
+                     "`transformer-fp8 check` for details"));
+  return false;
+}
+
+bool flash_attention_works(c10::Device device) {
+  return is_card(device) && current_mode != Mode::Portable &&
+         passes(Borrowed::Flash, probe_flash_attention, device);
 }
 
 std::vector<std::string> cpu_backend_names() {
@@ -207,7 +232,8 @@ void use_guest_backend(const KernelBackend* kernels, bool probe) {
   }
   guest_failed = !objection.empty();
   guest_is_card = backend.name().starts_with("host-cuda");
-  guest_flash = probe ? Verdict::Unknown : Verdict::Passed;
+  for (auto& verdicts : borrowed_verdicts)
+    verdicts.back() = probe ? Verdict::Unknown : Verdict::Passed;
   chosen_for_cpu = &backend;
   if (!objection.empty()) warn_once(objection);
 }

@@ -46,10 +46,15 @@ void bar_product(Grain grain, const std::string& fault);
 // Declines if the probe barred that product.
 Declined barred_product(const Backend& backend, Grain grain);
 
-// Whether PyTorch's flash attention operators may serve a device. The first call for a card probes
-// them. If they fail, it warns once.
+// PyTorch's private attention operators for a GPU. We assume more than their schemas say.
+enum class Borrowed { Flash, Efficient };
+// Compares operators with float64 on a little data. Returns what went wrong, or nothing.
+using Probe = std::string (*)(c10::Device);
+// False on a card where the probe fails. The first call for a card runs it, and warns if so.
+bool passes(Borrowed kernel, Probe probe, c10::Device device);
+
+// False off a card too.
 bool flash_attention_works(c10::Device device);
-// Compares them with float64 on a few short sequences. Returns what went wrong, or nothing.
 std::string probe_flash_attention(c10::Device device);
 
 #ifdef TFP8_CUDA
