@@ -4,8 +4,10 @@ import re
 
 import pytest
 from backends import host_card
+from host_flash import Fault
 from ranks import torchrun
 
+from transformer_fp8._attention import choice
 from transformer_fp8._cli import main
 from transformer_fp8._core.extension import native
 
@@ -15,7 +17,7 @@ def test_it_prints_the_build_and_a_table(capsys):
     text = capsys.readouterr().out
     assert all(
         word in text
-        for word in ("torch:", "backend:", "cpu-", "product E5M2 x E4M3", "checks passed")
+        for word in ("torch:", "cpu-", "product E5M2 x E4M3", "attention with a", "checks passed")
     )
 
 
@@ -25,7 +27,7 @@ def test_it_prints_the_build_and_a_table(capsys):
 @pytest.mark.filterwarnings("ignore:transformer_fp8. this card")
 def test_a_healthy_card_passes(capsys, card):
     with host_card(probe=True, **card):
-        status = main(["check", "--device", "cpu", "--json"])
+        status = main(["check", "kernels", "--device", "cpu", "--json"])
     report = json.loads(capsys.readouterr().out)
     assert [check for check in report["checks"] if not check["ok"]] == []
     assert (status, report["ok"], report["backend"][:9]) == (0, True, "host-cuda")
@@ -35,7 +37,7 @@ def test_a_broken_card_fails_and_the_table_says_where(capsys):
     with contextlib.ExitStack() as stack:
         with pytest.warns(RuntimeWarning, match="SELF-TEST"):
             stack.enter_context(host_card(probe=True, wrong_products=1))
-        status = main(["check", "--device", "cpu", "--json"])
+        status = main(["check", "kernels", "--device", "cpu", "--json"])
     failed = {
         c["name"].split()[0] for c in json.loads(capsys.readouterr().out)["checks"] if not c["ok"]
     }
@@ -44,7 +46,7 @@ def test_a_broken_card_fails_and_the_table_says_where(capsys):
 
 def test_it_runs_the_products_that_the_probe_barred(capsys):
     with host_card(probe=True, misread_mode=3):  # CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F
-        status = main(["check", "--device", "cpu", "--json"])
+        status = main(["check", "kernels", "--device", "cpu", "--json"])
     failed = [c["name"] for c in json.loads(capsys.readouterr().out)["checks"] if not c["ok"]]
     assert (status, len(failed)) == (1, 3)
     assert all("row" in name.lower() for name in failed)
@@ -65,7 +67,7 @@ def test_it_fails_on_each_declined_product_that_the_card_should_have(
 ):
     monkeypatch.setattr(native, "build_facts", lambda: {"cublaslt": library})
     with host_card(arch=arch, cublas_version=library, no_algorithm=1):
-        status = main(["check", "--device", "cpu", "--json"])
+        status = main(["check", "kernels", "--device", "cpu", "--json"])
     notes = [c["note"] for c in json.loads(capsys.readouterr().out)["checks"] if not c["ok"]]
     assert status == 1
     assert {re.search(r"cuBLASLt declined .* with (\w+) ", note)[1] for note in notes} == scales
@@ -78,6 +80,30 @@ def test_it_fails_on_each_declined_product_that_the_card_should_have(
     assert "256x256x256 (weight gradient)" in notes[-1]
 
 
+def check_attention(capsys, **card):
+    with host_card(probe=True, **card):
+        status = main(["check", "attention", "--device", "cpu", "--json"])
+    checks = json.loads(capsys.readouterr().out)["checks"]
+    failed = {c["name"].removeprefix("attention with "): c["note"] for c in checks if not c["ok"]}
+    assert status == bool(failed)
+    return failed
+
+
+def test_it_runs_the_flash_attention_that_the_probe_barred_and_says_where_it_fails(capsys):
+    assert check_attention(capsys) == {}
+    assert check_attention(capsys, flash_fault=Fault.BACKWARD_IGNORES_WINDOW) == {
+        "flash attention's first-use probe": "with a causal window, its gradient was wrong",
+        "a window": "",
+        "left padding and a window": "",
+    }
+
+
+def test_it_fails_if_attention_takes_the_slower_route_on_a_sound_card(capsys, monkeypatch):
+    monkeypatch.setattr(choice, "trusts_flash", lambda device: False)
+    notes = list(check_attention(capsys).values())
+    assert notes == ["it did not take flash attention, which this card should have"] * 6
+
+
 def test_an_unusable_device_is_named(capsys):
     with pytest.raises(SystemExit):
         main(["check", "--device", "cuda:99"])
@@ -85,7 +111,7 @@ def test_an_unusable_device_is_named(capsys):
 
 
 def test_under_torchrun_it_checks_the_reduction():
-    result = torchrun("-m", "transformer_fp8", "check", "--json")
+    result = torchrun("-m", "transformer_fp8", "check", "kernels", "--json")
     assert result.returncode == 0, result.stderr
     last = json.loads(result.stdout)["checks"][-1]
     assert (last["name"], last["ok"]) == ("amax reduction over 2 ranks", True)

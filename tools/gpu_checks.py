@@ -76,7 +76,8 @@ def build(machine: Machine) -> list[Job]:
 
 
 def check(machine: Machine) -> list[Job]:
-    return [Job("kernels", machine.command("check"), {"OMP_NUM_THREADS": "1"})]
+    parts = ("kernels", "attention")
+    return [Job(part, machine.command("check", part), {"OMP_NUM_THREADS": "1"}) for part in parts]
 
 
 def tests(machine: Machine) -> list[Job]:
@@ -103,11 +104,12 @@ def sanitizer(machine: Machine) -> list[Job]:
     environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
     home = os.environ.get("CUDA_HOME", "/usr/local/cuda")
     program = shutil.which("compute-sanitizer") or f"{home}/bin/compute-sanitizer"
+    # Attention runs no kernel of ours, and initcheck would object to the unwritten rows that it
+    # reads and then discards.
+    checked = machine.command("check", "kernels")
     return [
         Job(
-            tool,
-            [program, f"--tool={tool}", "--error-exitcode=1", *options, *machine.command("check")],
-            environment,
+            tool, [program, f"--tool={tool}", "--error-exitcode=1", *options, *checked], environment
         )
         for tool, options in SANITIZERS.items()
     ]

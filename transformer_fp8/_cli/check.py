@@ -1,4 +1,4 @@
-"""Check every kernel on this machine against the portable backend and float64."""
+"""Check our kernels and attention on this machine against the portable backend and float64."""
 
 from __future__ import annotations
 
@@ -7,20 +7,22 @@ import json
 import math
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from transformer_fp8._cli import kernel_checks
+from transformer_fp8._cli import attention_checks, kernel_checks
 from transformer_fp8._cli.device import add_device_option, facts
+from transformer_fp8._cli.kernel_checks import Outcome
 from transformer_fp8._core.extension import native
 from transformer_fp8._core.table import table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("part", nargs="?", choices=("kernels", "attention"), help="default: both")
     add_device_option(parser)
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
@@ -30,22 +32,19 @@ def run(options: argparse.Namespace) -> int:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     about = facts(device)
-    checks = dict(kernel_checks.all_checks())
     distributed = dist.is_available() and dist.is_torchelastic_launched()
     if distributed:
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo", timeout=timedelta(minutes=2)
         )
-        checks[f"amax reduction over {dist.get_world_size()} ranks"] = kernel_checks.reduction
 
     # Kernels that failed the first-use probe are the very ones to look at.
     native.use_mode(native.Mode.NATIVE)
     try:
-        probe_passed = native.backend_name(str(device)) == about["backend"]
-        results = [_result("first-use probe", lambda: (int(not probe_passed), 0))]
+        checks = dict(_checks(options.part, device, about["backend"], distributed))
         with device, warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            results += [_result(name, check) for name, check in checks.items()]
+            results = [_result(name, check) for name, check in checks.items()]
     finally:
         native.use_mode(native.Mode.AUTO)
 
@@ -67,7 +66,20 @@ def run(options: argparse.Namespace) -> int:
     return 0 if ok else 1
 
 
-def _result(name: str, check: Callable[[], tuple[float, float]]) -> dict[str, Any]:
+def _checks(
+    part: str | None, device: torch.device, usual_backend: object, distributed: bool
+) -> Iterator[tuple[str, Callable[[], Outcome]]]:
+    if part != "attention":
+        probe_passed = native.backend_name(str(device)) == usual_backend
+        yield "first-use probe", lambda: (int(not probe_passed), 0)
+        yield from kernel_checks.all_checks()
+    if part != "kernels":
+        yield from attention_checks.all_checks(device)
+    if distributed:
+        yield f"amax reduction over {dist.get_world_size()} ranks", kernel_checks.reduction
+
+
+def _result(name: str, check: Callable[[], Outcome]) -> dict[str, Any]:
     torch.manual_seed(0)
     try:
         error, limit = check()

@@ -111,12 +111,12 @@ def _differences(call: Callable[[], tuple[Tensor, ...]]) -> int:
     return sum(int((a != b).sum()) for a, b in zip(*_and_portable(call), strict=True))
 
 
-def _worst(errors: list[Tensor]) -> float:
+def worst(errors: list[Tensor]) -> float:
     """Unlike Python's max, keeps NaN."""
     return float(torch.stack([error.max().double() for error in errors]).max())
 
 
-def _relative(actual: Tensor, expected: Tensor) -> Tensor:
+def relative(actual: Tensor, expected: Tensor) -> Tensor:
     error: Tensor = (actual.double() - expected).norm() / expected.norm()
     return error.detach()
 
@@ -185,9 +185,9 @@ def _column_sums(dtype: torch.dtype) -> Outcome:
     inputs = [torch.randn(shape).to(dtype) for shape in _SHAPES]
     sums = [ops.cast([values], codec.rule(CastSpec(E5M2)), sums=dtype)[3] for values in inputs]
     errors = [
-        _relative(ours, values.double().sum(0)) for ours, values in zip(sums, inputs, strict=True)
+        relative(ours, values.double().sum(0)) for ours, values in zip(sums, inputs, strict=True)
     ]
-    return _worst(errors), torch.finfo(dtype).eps + 1e-6
+    return worst(errors), torch.finfo(dtype).eps + 1e-6
 
 
 def _steps_apart(call: Callable[[], tuple[Tensor, ...]]) -> list[Tensor]:
@@ -219,7 +219,7 @@ def _fused_cast(dtype: torch.dtype, kind: int) -> Outcome:
             **extra,
         )
         steps += _steps_apart(cast)
-    return _worst(steps), 1
+    return worst(steps), 1
 
 
 def _whole_tiles(activation: str, gated: bool) -> Outcome:
@@ -231,7 +231,7 @@ def _whole_tiles(activation: str, gated: bool) -> Outcome:
     # Summing takes another kernel, which writes only at a stored scale.
     state, stored = torch.tensor([1 / 8, 8, 0, 1]), codec.rule(CastSpec(source=ScaleSource.STORED))
     summing = partial(ops.cast, parts, stored, state, sums=torch.float32, **backward.keywords)
-    return _worst([*steps, *_steps_apart(backward), *_steps_apart(summing)]), 1
+    return worst([*steps, *_steps_apart(backward), *_steps_apart(summing)]), 1
 
 
 def _activation_sums(activation: str, gated: bool) -> Outcome:
@@ -240,7 +240,7 @@ def _activation_sums(activation: str, gated: bool) -> Outcome:
     producer = (Producer.ACTIVATION_GRAD, specs.ACTIVATIONS.index(activation), gated, False, True)
     cast = partial(ops.cast, parts, codec.rule(CastSpec()), producer=producer, aux=grad)
     ours, portable = _and_portable(lambda: cast(sums=torch.float32)[3])
-    return _worst([_relative(ours, portable.double())]), 32 * torch.finfo(torch.float32).eps
+    return worst([relative(ours, portable.double())]), 32 * torch.finfo(torch.float32).eps
 
 
 def _halves(dtype: torch.dtype) -> Outcome:
@@ -251,7 +251,7 @@ def _halves(dtype: torch.dtype) -> Outcome:
     silu = specs.ACTIVATIONS.index("silu")
     producer = (Producer.ACTIVATION_GRAD, silu, True, False, True, _GATE_HALF)
     cast = partial(ops.cast_halves, parts, rule, *states, True, True, None, producer, grad)
-    return _worst(_steps_apart(cast)), 1
+    return worst(_steps_apart(cast)), 1
 
 
 def _norm(dtype: torch.dtype) -> Outcome:
@@ -263,8 +263,8 @@ def _norm(dtype: torch.dtype) -> Outcome:
             inputs = [leaf.to(precision).detach().requires_grad_() for leaf in leaves]
             output = ops.norm(*inputs, centered, False, 1e-5)
             results.append([output, *torch.autograd.grad(output, inputs, grad.to(precision))])
-        errors += map(_relative, *results)
-    return _worst(errors), torch.finfo(dtype).eps + 1e-6
+        errors += map(relative, *results)
+    return worst(errors), torch.finfo(dtype).eps + 1e-6
 
 
 def _norm_skip(dtype: torch.dtype) -> Outcome:
@@ -276,8 +276,8 @@ def _norm_skip(dtype: torch.dtype) -> Outcome:
             grad, input, gain, skip = (tensor.to(precision) for tensor in tensors)
             stats = ops.norm_stats(input, centered, 1e-5)
             results.append(ops.norm_backward(grad, input, stats, gain, centered, False, skip)[0])
-        errors.append(_relative(*results))
-    return _worst(errors), torch.finfo(dtype).eps + 1e-6
+        errors.append(relative(*results))
+    return worst(errors), torch.finfo(dtype).eps + 1e-6
 
 
 def _rotation(dtype: torch.dtype) -> Outcome:
@@ -286,8 +286,8 @@ def _rotation(dtype: torch.dtype) -> Outcome:
         heads, angles = torch.randn(9, 5, 3, width).to(dtype), torch.randn(9, 1, turned)
         for interleaved in (False, True):
             expected = ops.rotary(heads.double(), angles, interleaved)
-            errors.append(_relative(ops.rotary(heads, angles, interleaved), expected))
-    return _worst(errors), torch.finfo(dtype).eps + 1e-6
+            errors.append(relative(ops.rotary(heads, angles, interleaved), expected))
+    return worst(errors), torch.finfo(dtype).eps + 1e-6
 
 
 def _residual(dtype: torch.dtype) -> Outcome:
@@ -296,8 +296,8 @@ def _residual(dtype: torch.dtype) -> Outcome:
         tensors = [torch.randn(size).to(dtype) for size in (shape, shape, shape[1])]
         dropped = (torch.rand(shape) < 0.8, 1.25, torch.rand(shape[0]).round())
         expected = ops.add_residual(*(t.double() for t in tensors), *dropped, torch.float64)
-        errors.append(_relative(ops.add_residual(*tensors, *dropped, dtype), expected))
-    return _worst(errors), torch.finfo(dtype).eps + 1e-6
+        errors.append(relative(ops.add_residual(*tensors, *dropped, dtype), expected))
+    return worst(errors), torch.finfo(dtype).eps + 1e-6
 
 
 def _operand(
@@ -329,17 +329,17 @@ def _product(formats: tuple[str, str], scales: tuple[str, str], dtype_name: str)
             with products:
                 plain = ops.product(*left, *right, rows, cols, None, dtype, fast, *grains)
                 biased = ops.product(*left, *right, rows, cols, bias, dtype, fast, *grains)
-            errors += [_relative(plain, exact), _relative(biased, exact + bias)]
+            errors += [relative(plain, exact), relative(biased, exact + bias)]
             labels += [f"{shape} ({mode})", f"{shape} ({mode}, bias)"]
         expected = exact + total
         with products:
             ops.product_into(total, *left, *right, True, False, *grains)
-        errors.append(_relative(total, expected))
+        errors.append(relative(total, expected))
         labels.append(f"{shape} (split, into its output)")
 
     what = f"{' x '.join(formats)} -> {dtype_name} with {' x '.join(scales)} scales"
     products.require_native(what, scales[0], labels)
-    return _worst(errors), torch.finfo(dtype).eps + 2 * depth**0.5 * specs.TENSOR_CORE_EPSILON
+    return worst(errors), torch.finfo(dtype).eps + 2 * depth**0.5 * specs.TENSOR_CORE_EPSILON
 
 
 def _update() -> Outcome:
@@ -367,9 +367,9 @@ def _linear(recipe: Recipe, scales: str) -> Outcome:
     labels = [f"256x256x256 ({name})" for name in ("forward", "input gradient", "weight gradient")]
     products.require_native(f"a BF16 layer's products with {scales} scales", scales, labels)
     x, w, g = input.double(), layer.weight.double(), grad.double()
-    errors = torch.stack(list(map(_relative, ours, (x @ w.t(), g @ w, g.t() @ x))))
+    errors = torch.stack(list(map(relative, ours, (x @ w.t(), g @ w, g.t() @ x))))
     backward = 0.059 if recipe.fp8_format is Format.HYBRID else 0.0375
-    return _worst([(errors - torch.tensor([0.0375, backward, backward])).abs()]), 0.003
+    return worst([(errors - torch.tensor([0.0375, backward, backward])).abs()]), 0.003
 
 
 def reduction() -> Outcome:
