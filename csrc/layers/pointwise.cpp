@@ -81,14 +81,15 @@ struct Dropped {
 };
 
 struct AddResidual : torch::autograd::Function<AddResidual> {
-  static Tensor forward(AutogradContext* context, const Tensor& branch, const Tensor& skip,
+  static Tensor forward(AutogradContext* context, const Tensor& branch, const OptionalTensor& skip,
                         const OptionalTensor& bias, const Dropped& dropped) {
     context->save_for_backward({dropped.mask, dropped.row_scale});
     context->saved_data["scale"] = dropped.scale;
     context->saved_data["dtype"] = branch.scalar_type();
     context->saved_data["bias"] = bias.has_value() && bias->requires_grad();
-    return ops::add_residual(branch, skip, bias.value_or(Tensor()), dropped.mask, dropped.scale,
-                             dropped.row_scale, skip.scalar_type());
+    context->saved_data["skip"] = skip.has_value();
+    return ops::add_residual(branch, skip.value_or(Tensor()), bias.value_or(Tensor()), dropped.mask,
+                             dropped.scale, dropped.row_scale, skip.value_or(branch).scalar_type());
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
@@ -98,21 +99,24 @@ struct AddResidual : torch::autograd::Function<AddResidual> {
       branch = ops::add_residual(branch, {}, {}, saved[0], context->saved_data["scale"].toDouble(),
                                  saved[1], context->saved_data["dtype"].toScalarType());
     }
-    return {branch, grads[0], context->saved_data["bias"].toBool() ? branch.sum(0) : Tensor(), {}};
+    return {branch,
+            context->saved_data["skip"].toBool() ? grads[0] : Tensor(),
+            context->saved_data["bias"].toBool() ? branch.sum(0) : Tensor(),
+            {}};
   }
 };
 
 // `sample` says which of `samples` each row belongs to: drop-path drops a sample's rows together.
 // `mask` is dropout's, if the caller has drawn it.
-Tensor residual(const Tensor& branch, const Tensor& skip, const OptionalTensor& bias,
+Tensor residual(const Tensor& branch, const OptionalTensor& skip, const OptionalTensor& bias,
                 double dropout, double drop_path, const OptionalTensor& sample, c10::SymInt samples,
                 const OptionalTensor& keep, const OptionalTensor& mask) {
   for (const double rate : {dropout, drop_path}) {
     TORCH_CHECK_VALUE(rate >= 0 && rate <= 1, "a drop rate must be from 0 to 1, not ", rate);
   }
   TORCH_CHECK_VALUE(branch.dim() > 1, "branch must have rows, but has shape ", branch.sym_sizes());
-  ops::check_shape(skip, "the skip connection", branch.sym_sizes(), branch.device());
-  refuse_forward_ad({branch, skip, bias.value_or(Tensor())});
+  if (skip) ops::check_shape(*skip, "the skip connection", branch.sym_sizes(), branch.device());
+  refuse_forward_ad({branch, skip.value_or(Tensor()), bias.value_or(Tensor())});
   const c10::SymIntArrayRef leading = branch.sym_sizes().slice(0, branch.dim() - 1);
   const Tensor rows = branch.flatten(0, -2);
   const auto draw = [&](c10::SymIntArrayRef shape, double rate) {
@@ -137,9 +141,10 @@ Tensor residual(const Tensor& branch, const Tensor& skip, const OptionalTensor& 
   }
   if (kept.defined()) dropped.row_scale = kept.expand_symint(leading).flatten().to(at::kFloat);
 
-  const at::ScalarType dtype = at::promote_types(branch.scalar_type(), skip.scalar_type());
-  return AddResidual::apply(rows, skip.flatten(0, -2).to(dtype), bias, dropped)
-      .view_symint(branch.sym_sizes());
+  OptionalTensor skips;
+  if (skip)
+    skips = skip->flatten(0, -2).to(at::promote_types(branch.scalar_type(), skip->scalar_type()));
+  return AddResidual::apply(rows, skips, bias, dropped).view_symint(branch.sym_sizes());
 }
 
 }  // namespace
@@ -151,7 +156,7 @@ TORCH_LIBRARY_FRAGMENT(transformer_fp8, library) {
       "rotary_by_tables(Tensor input, Tensor cos, Tensor sin, bool interleaved) -> Tensor");
   define_layer<residual>(
       library,
-      "residual(Tensor branch, Tensor skip, Tensor? bias, float dropout, float drop_path, "
+      "residual(Tensor branch, Tensor? skip, Tensor? bias, float dropout, float drop_path, "
       "Tensor? sample, SymInt samples, Tensor? keep, Tensor? mask=None) -> Tensor");
 }
 

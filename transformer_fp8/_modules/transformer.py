@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformer_fp8._attention.cache import InferenceParams
 from transformer_fp8._attention.scores import Window
 from transformer_fp8._attention.shared import of_own_queries
-from transformer_fp8._attention.tokens import Mask, Tokens, take_lengths, without_padding
+from transformer_fp8._attention.tokens import Mask, Tokens, take_lengths
 from transformer_fp8._core import checks, options
 from transformer_fp8._core.extension import ops
 from transformer_fp8._modules import inputs
@@ -237,7 +237,7 @@ class TransformerLayer(TensorParallel, ContextParallel, TeModule):
         )
         keep = of_own_queries(tokens, tokens.queries.keep)
         own_keep = self._own_tokens(keep)
-        skip = Skip(without_padding(hidden_states, own_keep))
+        skip = Skip(_without_padding(hidden_states, own_keep))
 
         attended = self.self_attention(
             skip.tensor,
@@ -321,3 +321,11 @@ class TransformerLayer(TensorParallel, ContextParallel, TeModule):
         mask = torch.empty(branch.shape, dtype=torch.bool, device=branch.device)
         place = self._tp_rank if self.sequence_parallel else 0, self._cp_rank
         return drawn_apart(lambda: mask.bernoulli_(1 - dropout), mask.device, place)
+
+
+def _without_padding(hidden: Tensor, keep: Tensor | None) -> Tensor:
+    """On the residual's kernel, since a GPU cannot vectorise a `where` that broadcasts."""
+    if keep is None:
+        return hidden
+    zeroed: Tensor = ops.residual.default(hidden, None, None, 0.0, 0.0, None, 0, keep)
+    return zeroed
