@@ -119,6 +119,26 @@ def test_the_stock_layer_is_within_a_tenth_of_its_published_time(estimate):
     assert ours["fp8_flops"] == stock["product_flops"] == 6 * 8 * 2048 * 12 * 4096**2
 
 
+DOCUMENTS = "--documents=8192,4096,4x2048,8x1024,4x512,6x256,4x128"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "pairs", "most_ms"),
+    [
+        (["--tokens=32768", "--batch=1", "--window=4096"], 32768 * 4096 - 4096 * 4095 // 2, 57),
+        ([DOCUMENTS, "--pack"], 55_296_000, 48),
+    ],
+)
+def test_a_window_or_packing_costs_no_more_than_transformer_engine_would(
+    estimate, arguments, pairs, most_ms
+):
+    """Its times are estimates too, from the same rates and just the pairs that are needed."""
+    for result in (results := estimate("layer:llama-3-8b", *arguments)["results"]):
+        # Seven products, at no more than 540 TFLOP/s.
+        assert result["groups"]["attention"]["estimated_ms"] > 7 * 2 * 4096 * pairs / 540e9
+    assert round(results[1]["estimated_ms"]) <= most_ms
+
+
 def test_the_tables_say_that_they_are_estimates_and_from_which_rates(capsys):
     arguments = [f"{saved()}/config.json", "--recipes", "mx", "--operators"]
     assert main(["estimate", *arguments]) == 0
@@ -154,6 +174,11 @@ def refusal(capsys, *arguments):
         (["layer:64x128"], "'layer:64x128': a layer must look like"),
         (["layer:64x128x5"], "hidden size (64) is not a multiple of the heads (5)"),
         (["layer:64x128x4", "--lora=4"], "--lora needs a whole model"),
+        (["layer:64x128x4", "--documents=8,0x4"], "not '0'"),
+        (["layer:64x128x4", "--documents=70000x1"], "'70000x1' is over 65,535 documents"),
+        (["layer:64x128x4", "--documents=8", "--batch=2"], "no room for --batch"),
+        (["layer:64x128x4", "--pack"], "--pack needs --documents"),
+        (["model", "--window=8"], "--window needs a lone layer"),
         (["model", "--card=A100"], "not 'A100'"),
         (["model", "--tokens=0"], "not '0'"),
         (["model", "--ranks=-2"], "not '-2'"),

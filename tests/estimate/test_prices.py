@@ -1,11 +1,15 @@
 """The price of single operators, against bytes and FLOPs counted here from their shapes."""
 
+import math
+
+import host_efficient
 import pytest
 import torch
 
 import transformer_fp8 as te
+from transformer_fp8._attention import choice
 from transformer_fp8._core.specs import ACTIVATIONS, Producer, ScaleSource
-from transformer_fp8._estimate import our_prices
+from transformer_fp8._estimate import block_prices, our_prices
 from transformer_fp8._estimate.cards import CARDS, card_called
 from transformer_fp8._estimate.costs import CannotEstimate, total
 from transformer_fp8._estimate.trace import trace
@@ -46,7 +50,10 @@ def test_every_primitive_of_a_training_step_has_a_price_of_its_own():
         if name.startswith("transformer_fp8::") and has_kernel(name, "CompositeExplicitAutograd")
     }
     diagnostics = {"dequantize", "tally", "scale_grid", "emulate"}
-    assert primitives - diagnostics - {"reduce_amax"} == set(our_prices.PRICES)
+    assert primitives - diagnostics - {"reduce_amax"} == {
+        *our_prices.PRICES,
+        *block_prices.OPERATORS,
+    }
 
 
 def test_a_stock_product_takes_its_flops_and_an_addition_its_bytes():
@@ -71,6 +78,59 @@ def test_attention_is_one_fused_kernel_and_a_causal_one_does_half():
     for causal, share in ((False, 1), (True, 0.5)):
         cost = whole(lambda causal=causal: attend(query, query, query, is_causal=causal))
         assert (cost.launches, cost.flops) == (1, share * 4 * 2 * 8 * 1024**2 * 64)
+
+
+@pytest.mark.parametrize(("before", "after"), [(-1, -1), (-1, 0), (5, 0), (3, 7), (0, -1)])
+def test_flash_attention_does_only_the_pairs_that_its_lengths_and_window_leave(before, after):
+    lengths = [(40, 40), (0, 3), (9, 30), (25, 4), (2, 0)]
+    pairs = sum(
+        (before < 0 or key - keys >= query - queries - before)
+        and (after < 0 or key - keys <= query - queries + after)
+        for queries, keys in lengths
+        for query in range(queries)
+        for key in range(keys)
+    )
+
+    def work():
+        query, key = meta(76, 4, 16).requires_grad_(), meta(77, 2, 16)
+        offsets = torch.tensor([(0, 0), *lengths]).cumsum(0).int().to("meta").unbind(1)
+        output, *_ = torch.ops.aten._flash_attention_forward(
+            *(query, key, key, *offsets, 40, 40, 0.0, False, False),
+            window_size_left=before,
+            window_size_right=after,
+        )
+        output.backward(torch.empty_like(output))
+
+    costs = priced(work)
+    # Two products forward and five backward, of 2 FLOPs for each head and channel.
+    assert costs["flash attention"].flops == 2 * 2 * 4 * 16 * pairs
+    assert costs["flash attention backward"].flops == 5 * 2 * 4 * 16 * pairs
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(("window", "bias"), [(-1, "alibi"), (50, "no_bias"), (-1, "no_bias")])
+def test_attention_by_blocks_does_the_flops_of_the_kernels_that_it_really_calls(
+    monkeypatch, packed, window, bias
+):
+    def work(device):
+        heads = torch.zeros(*((300,) if packed else (300, 2)), 2, 8, device=device)
+        offsets = {"cu_seqlens_q": torch.tensor([0, 20, 20, 300]).to(device)} if packed else {}
+        layer = te.DotProductAttention(2, 8, window_size=(window, 0), softmax_type="off-by-one")
+        format = "thd" if packed else "sbhd"
+        layer(heads, heads, heads, None, format, core_attention_bias_type=bias, **offsets)
+
+    # A card's route, with the shorter blocks that it takes for CPU tensors.
+    monkeypatch.setattr(choice, "_is_card", lambda _: True)
+    monkeypatch.setattr(block_prices, "_BLOCK_QUERIES", 128)
+    with host_efficient.active(), torch.profiler.profile(record_shapes=True) as profile:
+        work("cpu")
+    flops = 0
+    for event in profile.events():
+        if event.name == "aten::_scaled_dot_product_efficient_attention":
+            query, key, _, mask, *_ = event.input_shapes
+            # Those with no mask are causal.
+            flops += 4 * math.prod(query) * key[2] // (1 if mask else 2)
+    assert priced(lambda: work("meta"))["attention by blocks"].flops == flops > 0
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ from transformer_fp8._core.specs import (
     Grain,
     ScaleSource,
 )
-from transformer_fp8._estimate.subjects import CausalLayer
+from transformer_fp8._estimate.lone_layers import CausalLayer
 
 Shape = tuple[int, ...]
 PER_TENSOR = ("current", "delayed")

@@ -14,7 +14,7 @@ import transformer_fp8 as te
 from transformer_fp8._bench import rivals
 from transformer_fp8._bench.harness import Case, Machine, Rival, Work
 from transformer_fp8._bench.layers import shapes, transformer_layer_of
-from transformer_fp8._estimate.subjects import CausalLayer
+from transformer_fp8._estimate.lone_layers import CausalLayer
 
 _HEAD_WIDTH = 128
 _HISTORY = 16

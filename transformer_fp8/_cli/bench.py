@@ -40,7 +40,10 @@ _SUITES = (*_TIMED, "saved")
 _NEED_TRANSFORMERS = ("blocks", "training", "generate", "saved")
 _WITH_LORA = ("blocks", "training", "saved")
 # The others need values, which meta tensors lack: for an optimizer, frozen weights or lengths.
-_ESTIMATED = ("cast", "linear", "mlp", "layer", "published", "blocks", "growth", "break-even")
+_ESTIMATED = (
+    *("cast", "linear", "mlp", "layer", "published", "blocks"),
+    *("attention", "growth", "break-even"),
+)
 # The most values in one matrix of a --shape. Every rival holds its own weight, so at these limits
 # a run takes some 8 GiB of a CPU's memory, or most of an 80 GB card's.
 _MOST_VALUES_ON_A_CPU = 2**27

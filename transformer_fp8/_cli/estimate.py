@@ -11,11 +11,24 @@ from transformer_fp8._cli.arguments import BadInput, card, positive
 from transformer_fp8._estimate.cards import CARDS
 from transformer_fp8._estimate.costs import CannotEstimate, first_line
 from transformer_fp8._estimate.hugging_face import pretrained
+from transformer_fp8._estimate.lone_layers import NAMED_SHAPES, Shape, transformer_layer
 from transformer_fp8._estimate.report import estimate
-from transformer_fp8._estimate.subjects import Job, Subject, transformer_layer
+from transformer_fp8._estimate.subjects import Job, Subject
 from transformer_fp8._estimate.text import text
 
 _LAYER = "layer:"
+_MOST_DOCUMENTS = 65535  # in one call of flash attention
+
+
+def _documents(text: str) -> tuple[int, ...]:
+    lengths: list[int] = []
+    for part in text.split(","):
+        count, times, length = part.rpartition("x")
+        repeats = positive(count) if times else 1
+        if len(lengths) + repeats > _MOST_DOCUMENTS:
+            raise argparse.ArgumentTypeError(f"{text!r} is over {_MOST_DOCUMENTS:,} documents")
+        lengths += [positive(length)] * repeats
+    return tuple(lengths)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,13 +37,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model",
         metavar="MODEL",
         help="a hub name, a folder, a config file, llama-3-8b, or one TransformerLayer as "
-        "layer:HIDDENxMLPxHEADS",
+        "layer:HIDDENxMLPxHEADS or layer:llama-3-8b",
     )
     add("--card", type=card, default="H100", help=f"{', '.join(CARDS)} (default: H100)")
     add("--tokens", type=positive, help="in a sequence (default: up to 8192; a layer: 2048)")
     add(
         "--batch", type=positive, help="sequences on each rank (default: 1; a layer: 8; images: 64)"
     )
+    add("--window", type=positive, metavar="KEYS", help="a layer's sliding window")
+    add(
+        "--documents",
+        type=_documents,
+        default=(),
+        metavar="LENGTHS",
+        help="a layer's packed input, such as 8192,4x1024 for five documents",
+    )
+    add("--pack", action="store_true", help="the documents come from te.pack")
     add("--ranks", type=positive, default=1, help="that share the weights and state (default: 1)")
     add("--lora", type=positive, metavar="RANK", help="train only PEFT's adapters")
     add("--lora-targets", nargs="+", default=[], metavar="NAME", help="default: all linear layers")
@@ -52,6 +74,9 @@ def run(options: argparse.Namespace) -> int:
         lora_targets=tuple(options.lora_targets),
         checkpointing=options.checkpointing,
         fuse=not options.no_fuse,
+        window=options.window,
+        documents=options.documents,
+        pack=options.pack,
     )
     recipes = {name: RECIPES[name] for name in options.recipes}
     try:
@@ -71,10 +96,17 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _subject(model: str, job: Job) -> Subject:
+    if job.pack and not job.documents:
+        raise CannotEstimate("--pack needs --documents")
     if not model.startswith(_LAYER):
+        if job.window or job.documents:
+            option = "--window" if job.window else "--documents"
+            raise CannotEstimate(f"{option} needs a lone layer, such as layer:llama-3-8b")
         return pretrained(model, job)
-    sizes = model.removeprefix(_LAYER).split("x")
+    name = model.removeprefix(_LAYER)
+    if name in NAMED_SHAPES:
+        return transformer_layer(NAMED_SHAPES[name], job)
+    sizes = name.split("x")
     if len(sizes) != 3 or not all(size.isdecimal() and int(size) > 0 for size in sizes):
-        raise CannotEstimate("a layer must look like layer:4096x16384x32")
-    hidden, ffn, heads = map(int, sizes)
-    return transformer_layer(hidden, ffn, heads, job)
+        raise CannotEstimate("a layer must look like layer:4096x16384x32 or layer:llama-3-8b")
+    return transformer_layer(Shape(*map(int, sizes)), job)

@@ -351,3 +351,15 @@ def cudnn_attention(
         query, key, value, bias, True, dropout, is_causal, scale=scale
     )
     return output
+
+
+def flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor | None, longest: int, before: int
+) -> Tensor:
+    """Causal, as `varlen_attn` runs it. That function hides the operator from a trace."""
+    output: Tensor
+    output, *_ = torch.ops.aten._flash_attention_forward(
+        *(query, key, value, offsets, offsets, longest, longest, 0.0, True, False),
+        window_size_left=before,
+    )
+    return output

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from transformer_fp8._estimate.cards import Rates
 from transformer_fp8._estimate.costs import (
-    ATTENTION,
     OTHER,
     PRODUCTS,
     Cost,
@@ -27,9 +26,6 @@ _ADAMW_SHARE = 0.8
 # It reads the FP32 weight, its gradient and two moments, and writes all but the gradient.
 _ADAMW_BYTES = 28
 _ADAMW_LAUNCHES = 10
-
-_HALF_RATE_KEYS = 600  # the sequence length at which attention reaches half of its rate
-_MASKED_SHARE = 0.7
 
 # The names of each product's two matrices.
 _MATRICES = {
@@ -73,8 +69,6 @@ def price(operator: Any, arguments: Arguments, result: Any, rates: Rates) -> Pri
         places = arguments["input"] if arguments["transposed"] else output
         flops = 2 * places.numel() * weight.shape[1:].numel() * (wanted_input + wanted_weight)
         yield product(name, flops, moved, weight.dtype, rates)
-    elif name.startswith("_scaled_dot_product"):
-        yield _attention(arguments, moved, rates, backward=name.endswith("backward"))
     else:
         yield Label(OTHER, name), _streaming(operator, name, inputs, result, rates)
 
@@ -97,25 +91,6 @@ def adamw(weights: int, rates: Rates) -> tuple[Label, Cost]:
     moved = _ADAMW_BYTES * weights
     seconds = moved / (_ADAMW_SHARE * rates.copy_bytes)
     return Label(OTHER, "AdamW"), Cost(_ADAMW_LAUNCHES, moved, seconds)
-
-
-def _attention(
-    arguments: Arguments, moved: int, rates: Rates, backward: bool
-) -> tuple[Label, Cost]:
-    query, value = arguments["query"], arguments["value"]
-    keys = value.shape[-2]
-    flops = 2 * query.shape[:-1].numel() * keys * (query.shape[-1] + value.shape[-1])
-    if arguments["is_causal"]:
-        flops //= 2
-    if backward:
-        flops = flops * 5 // 2  # five products for the forward pass's two
-    rate = rates.attention_flops * keys / (keys + _HALF_RATE_KEYS)
-    if arguments["attn_bias"] is not None:
-        rate *= _MASKED_SHARE
-    seconds = max(flops / rate, moved / (ATEN_SHARE * rates.copy_bytes))
-    if backward:
-        return Label(ATTENTION, "attention backward"), Cost(3, moved, seconds, flops)
-    return Label(ATTENTION, "attention"), Cost(1, moved, seconds, flops)
 
 
 def _streaming(operator: Any, name: str, inputs: list[Tensor], result: Any, rates: Rates) -> Cost:

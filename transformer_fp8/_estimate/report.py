@@ -7,6 +7,7 @@ from typing import Any
 
 from transformer_fp8._estimate import kernel_figures
 from transformer_fp8._estimate.aten_prices import ATEN_SHARE
+from transformer_fp8._estimate.attention_prices import FLASH, FLASH_BACKWARD
 from transformer_fp8._estimate.cards import LAUNCH_SECONDS, Card
 from transformer_fp8._estimate.costs import GROUPS, PRODUCTS, Cost, total
 from transformer_fp8._estimate.product_prices import WIDENING
@@ -22,6 +23,9 @@ STOCK = "stock BF16"
 _USABLE_SHARE = 0.9
 # About what eager PyTorch's host takes to issue a kernel.
 _HOST_SECONDS = 15e-6
+# On Hopper, cuDNN has been reported at 1.7 to 2.3 times the speed of PyTorch's own flash kernel.
+_HOPPER_CARDS = ("H100", "H200")
+_HOPPER_FLASH_SLOWDOWN = 2
 
 
 def estimate(subject: Subject, job: Job, recipes: Mapping[str, Recipe], card: Card) -> Report:
@@ -100,6 +104,11 @@ def _assumptions(subject: Subject, job: Job, card: Card) -> list[str]:
     ]
 
 
+def _flash_seconds(steps: Mapping[str, Step]) -> float:
+    labels = (FLASH, FLASH_BACKWARD)
+    return max(sum(step.costs.get(k, Cost()).seconds for k in labels) for step in steps.values())
+
+
 def _cautions(steps: Mapping[str, Step], card: Card) -> list[str]:
     lines = []
     if card.name != "H100":
@@ -108,6 +117,12 @@ def _cautions(steps: Mapping[str, Step], card: Card) -> list[str]:
         lines.append(
             f"The {card.name} has no FP8 product for {' or '.join(widened)} scales, so it "
             "multiplies in BF16. Expect more than the time shown."
+        )
+    if card.name in _HOPPER_CARDS and (flash := _flash_seconds(steps)):
+        lines.append(
+            f"Flash attention is priced at cuDNN's rate, which on the {card.name} takes "
+            "FlashAttention 3. With PyTorch's own kernel, expect about "
+            f"{1e3 * flash * (_HOPPER_FLASH_SLOWDOWN - 1):.3g} est. ms more."
         )
     wholes = {name: total(step.costs.values()) for name, step in steps.items()}
     if short := [name for name, c in wholes.items() if c.seconds < c.launches * _HOST_SECONDS]:

@@ -30,6 +30,11 @@ def _heading(report: Report) -> str:
     if report["lora_rank"]:
         targets = ", ".join(report["lora_targets"]) or "all linear layers"
         facts.append(f"LoRA of rank {report['lora_rank']} on {targets}")
+    if report["documents"]:
+        source = " from te.pack" if report["pack"] else ""
+        facts.append(f"{len(report['documents']):,} packed documents{source}")
+    if report["window"]:
+        facts.append(f"a window of {report['window']:,}")
     if report["checkpointing"]:
         facts.append("checkpointing")
     if not report["fuse"]:

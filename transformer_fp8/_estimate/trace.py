@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from transformer_fp8._core import torch_internals
-from transformer_fp8._estimate import aten_prices, our_prices
+from transformer_fp8._estimate import aten_prices, attention_prices, block_prices, our_prices
 from transformer_fp8._estimate.cards import Card
-from transformer_fp8._estimate.costs import CannotEstimate, Cost, Label, tensors_in
+from transformer_fp8._estimate.costs import CannotEstimate, Cost, Label, Priced, tensors_in
 from transformer_fp8._estimate.values import KnownValues
 
 # A recurrence written as a Python loop over tokens would keep us for many minutes.
@@ -64,13 +64,19 @@ class _Tracer:
         self._note_allocations(inputs, outputs)
         if self._counting and any(tensor.is_meta for tensor in outputs or inputs):
             arguments = torch_internals.arguments_with_defaults(operator, args, kwargs)
-            if operator.namespace == "transformer_fp8":
-                priced = our_prices.price(operator, arguments, result, self._card)
-            else:
-                priced = aten_prices.price(operator, arguments, result, self._rates)
-            for label, cost in priced:
+            for label, cost in self._price(operator, arguments, result):
                 self.costs[label] = self.costs[label].plus(cost)
         return result
+
+    def _price(self, operator: Any, arguments: aten_prices.Arguments, result: Any) -> Priced:
+        name, known = operator.overloadpacket.__name__, self._values.of
+        if name in block_prices.OPERATORS:
+            return block_prices.price(name, arguments, self._rates, known)
+        if operator.namespace == "transformer_fp8":
+            return our_prices.price(operator, arguments, result, self._card)
+        if attention_prices.has_price(operator):
+            return attention_prices.price(operator, arguments, result, self._rates, known)
+        return aten_prices.price(operator, arguments, result, self._rates)
 
     def _note_allocations(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         # PyTorch keeps one Python object for a storage, for as long as the storage lives.

@@ -28,7 +28,7 @@ class KnownValues:
     def call(self, operator: Any, args: Any, kwargs: Any) -> Any:
         """Runs the operator, and again on the host if that is cheap and its inputs are known."""
         inputs = tensors_in(args, *kwargs.values())
-        known = all(not t.is_meta or t.untyped_storage() in self._twins for t in inputs)
+        known = all(map(self._knows, inputs))
         try:
             result = operator(*args, **kwargs)
         except (RuntimeError, NotImplementedError) as error:
@@ -52,6 +52,12 @@ class KnownValues:
             for tensor in written_tensors(operator, args, kwargs):
                 self._twins.pop(tensor.untyped_storage(), None)
         return result
+
+    def of(self, tensor: Tensor) -> Tensor | None:
+        return self._twin(tensor) if self._knows(tensor) else None
+
+    def _knows(self, tensor: Tensor) -> bool:
+        return not tensor.is_meta or tensor.untyped_storage() in self._twins
 
     def _from_values(self, operator: Any, args: Any, kwargs: Any) -> Any:
         """For `.item()`, `.tolist()`, `nonzero` and their like."""
