@@ -12,6 +12,7 @@ from host_flash import Fault
 from torch.utils.flop_counter import FlopCounterMode
 
 import transformer_fp8 as te
+from transformer_fp8._attention import choice
 from transformer_fp8._core.extension import native
 
 FINDINGS = {
@@ -26,9 +27,9 @@ FINDINGS = {
 }
 
 
-def windowed_step():
+def windowed_step(dtype=torch.bfloat16):
     generator = torch.Generator().manual_seed(0)
-    heads = torch.randn(30, 2, 2, 16, generator=generator).bfloat16().requires_grad_()
+    heads = torch.randn(30, 2, 2, 16, generator=generator).to(dtype).requires_grad_()
     output = te.DotProductAttention(2, 16, window_size=(5, 0))(heads, heads, heads)
     return output, *torch.autograd.grad(output.sum(), heads)
 
@@ -87,10 +88,12 @@ def without_bias(backward):
     ],
 )
 def test_a_faulty_memory_efficient_kernel_is_found(monkeypatch, operator, fault, finding):
+    expected = windowed_step(torch.float32)
+    monkeypatch.setattr(choice, "_is_card", lambda _: True)
     with host_card(probe=True), host_efficient.active():
         assert native.efficient_attention_works("cpu")
     monkeypatch.setattr(host_efficient, operator, fault(getattr(host_efficient, operator)))
     with host_card(probe=True), host_efficient.active():
         with pytest.warns(RuntimeWarning, match=f"MEMORY-EFFICIENT.*{finding}"):
-            assert not native.efficient_attention_works("cpu")
+            torch.testing.assert_close(windowed_step(torch.float32), expected)
         assert native.flash_attention_works("cpu")

@@ -37,6 +37,11 @@ def trusts_flash(device: str) -> bool:
     return device == "meta" or bool(native.flash_attention_works(device))
 
 
+@torch.compiler.assume_constant_result
+def _trusts_efficient(device: str) -> bool:
+    return bool(native.efficient_attention_works(device))
+
+
 def choose(operands: Operands, scores: Scores) -> AttentionKernel:
     need = _beyond_dense(operands, scores)
     if need is None:
@@ -62,7 +67,8 @@ def engine_for(query: Tensor, dropout: float) -> Engine:
     if dropout:
         return Engine.PRODUCTS
     if _is_card(query):
-        return Engine.PRODUCTS if query.dtype == torch.float64 else Engine.EFFICIENT
+        fused = query.dtype != torch.float64 and _trusts_efficient(str(query.device))
+        return Engine.EFFICIENT if fused else Engine.PRODUCTS
     return Engine.CPU_FLASH if query.is_cpu else Engine.PRODUCTS
 
 
