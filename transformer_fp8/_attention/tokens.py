@@ -59,7 +59,7 @@ class Side(NamedTuple):
     def keep(self) -> Tensor | None:
         """Shaped like the hidden states' leading axes."""
         if self.segments is not None:
-            return self.segments.keep
+            return None if self.segments.fill_the_tokens else self.segments.keep
         return (
             self.grid_keep.t()
             if self.grid_keep is not None and self.format == "sbhd"
