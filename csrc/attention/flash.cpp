@@ -136,6 +136,30 @@ class Packer {
   std::optional<Compaction> compaction_;
 };
 
+// Gives the rows outside every sequence to further sequences, of queries alone or of keys alone.
+// The kernels then write those zeros themselves, which saves a pass over each result.
+void cover_all_rows(Sequences& queries, Sequences& keys, const c10::SymInt& query_rows,
+                    const c10::SymInt& key_rows) {
+  // Backward reserves 128 rows for each sequence, so short ones would cost too much memory.
+  constexpr int64_t kShortest = 512, kMostSequences = 65535;
+  if (queries.longest < kShortest) return;
+  const c10::SymInt length = queries.longest;
+  const c10::SymInt pieces = (query_rows.max(key_rows) + length - 1) / length;
+  if (queries.bounds.sym_size(0) + pieces * 4 > kMostSequences) return;
+
+  // The queries' edges advance over the first half of these steps, and the keys' over the second.
+  const Tensor steps = at::arange(pieces * 2 + 1, queries.bounds.options()) * length;
+  const c10::SymInt half = pieces * length;
+  const auto cover = [&](Sequences& side, const Tensor& advance, const c10::SymInt& rows) {
+    const Tensor first = side.bounds.narrow(0, 0, 1), last = side.bounds.narrow(0, -1, 1);
+    side.bounds = at::cat({at::minimum(advance, first).slice(0, 0, -1), side.bounds,
+                           (last + advance).clamp_max(rows).slice(0, 1)});
+    side.written = Tensor();
+  };
+  cover(queries, steps, query_rows);
+  cover(keys, (steps - half).clamp_min(0), key_rows);
+}
+
 // A side with `bounds` is packed into one row, and its `keep` marks the tokens in any sequence.
 // With `gaps`, the bounds count only those tokens. `keys_used` says how much of each row of keys is
 // real, for inference. The last query faces the last key.
@@ -197,6 +221,9 @@ Tensor flash_attention(const Tensor& query, const Tensor& key, const Tensor& val
   // It takes a window as wide as the longest key sequence for no limit, which is wrong for the
   // first of more queries than that.
   call.keys.longest = call.keys.longest.max(call.queries.longest);
+  if (query_bounds && key_bounds && (query_keep || key_keep)) {
+    cover_all_rows(call.queries, call.keys, query.sym_size(1), key.sym_size(1));
+  }
 
   return narrowed(queries.unpack(Flash::apply(queries.pack(widened(query, width)),
                                               keys.pack(widened(key, width)),

@@ -32,9 +32,9 @@ def offsets(lengths, start=0):
 
 
 @pytest.mark.parametrize("softmax", ["vanilla", "learnable"])
-@pytest.mark.parametrize(("start", "tail"), [(0, 30), (12, 1)])
+@pytest.mark.parametrize(("start", "tail", "longest"), [(12, 30, 7), (0, 3, 512), (600, 1100, 512)])
 def test_rows_outside_every_sequence_are_zeros_and_nan_there_goes_nowhere(
-    card, softmax, start, tail
+    card, softmax, start, tail, longest
 ):
     """The operators leave such rows unwritten. There may be more of them than `max_seqlen`."""
     layer = te.DotProductAttention(HEADS, 8, 2, qkv_format="thd", softmax_type=softmax)
@@ -47,7 +47,7 @@ def test_rows_outside_every_sequence_are_zeros_and_nan_there_goes_nowhere(
 
     def results(start, tail):
         *operands, grad = (surrounded(t, start, tail, math.nan).requires_grad_() for t in real)
-        output = layer(*operands, cu_seqlens_q=offsets([5, 0, 7], start), max_seqlen_q=7)
+        output = layer(*operands, cu_seqlens_q=offsets([5, 0, 7], start), max_seqlen_q=longest)
         assert layer.last_kernel.name == "flash"
         return output, *torch.autograd.grad(output, [*operands, *layer.parameters()], grad)
 

@@ -126,6 +126,7 @@ DOCUMENTS = "--documents=8192,4096,4x2048,8x1024,4x512,6x256,4x128"
     ("arguments", "pairs", "most_ms"),
     [
         (["--tokens=32768", "--batch=1", "--window=4096"], 32768 * 4096 - 4096 * 4095 // 2, 57),
+        ([DOCUMENTS], 55_296_000, 48),
         ([DOCUMENTS, "--pack"], 55_296_000, 48),
     ],
 )
