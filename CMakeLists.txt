@@ -42,7 +42,7 @@ set(tensor_sources
     csrc/ops/probe_flash.cpp csrc/ops/transposition.cpp csrc/ops/update.cpp
     csrc/attention/blocks.cpp csrc/attention/blockwise.cpp csrc/attention/common.cpp
     csrc/attention/dense.cpp csrc/attention/engines.cpp csrc/attention/flash.cpp
-    csrc/attention/probe.cpp csrc/attention/tiles.cpp
+    csrc/attention/probe.cpp csrc/attention/tiles.cpp csrc/attention/buckets.cpp
     csrc/layers/builder.cpp csrc/layers/layer.cpp csrc/layers/linear.cpp
     csrc/layers/low_rank.cpp csrc/layers/node_number.cpp csrc/layers/operators.cpp
     csrc/layers/pointwise.cpp csrc/layers/projections.cpp csrc/layers/steps.cpp

@@ -2,6 +2,7 @@
 
 #include <ATen/OpMathType.h>
 
+#include "attention/buckets.h"
 #include "attention/engines.h"
 
 namespace tfp8::attention {
@@ -37,6 +38,7 @@ void for_each_tile(const Problem& problem, const Body& body) {
                     .key = tile.of_keys(key).transpose(1, 2),
                     .value = tile.of_keys(value).transpose(1, 2),
                     .addend = mask.addend,
+                    .biased = problem.bias.defined(),
                     .causal = tile.causal,
                     .scale = problem.scale,
                     .survivors = problem.dropout > 0 ? survivors(problem, tile) : Tensor(),
@@ -82,20 +84,19 @@ Problem checked(const Tensor& query, const Tensor& key, const Tensor& value,
   return problem;
 }
 
-std::tuple<Tensor, Tensor> forward_kernel(
-    const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& query_spans,
-    const OptionalTensor& key_spans, const OptionalTensor& mask, const OptionalTensor& bias,
-    const OptionalTensor& slopes, const OptionalTensor& query_seeds,
-    const OptionalTensor& key_seeds, at::IntArrayRef plan, double scale, double dropout) {
-  const Problem problem = checked(
-      query, key, value, {query_spans, key_spans, mask, bias, slopes, query_seeds, key_seeds}, plan,
-      scale, dropout);
+Attended forward(Problem problem) {
+  const Tensor& query = problem.query;
   const Attended result{
       zeros_for(query, problem.plan.tokens_first, query.scalar_type()),
       at::full_symint({query.sym_size(0), query.sym_size(2), query.sym_size(1)}, kInfinity,
                       query.options().dtype(at::toOpMathType(query.scalar_type())))};
-  if (query.is_meta()) return {result.out, result.lse};
+  if (query.is_meta()) return result;
 
+  for (const Bucket& bucket : take_short_sequences(problem)) {
+    const Attended part = forward(bucket.problem);
+    bucket.queries.scatter(part.out, result.out);
+    bucket.queries.scatter(part.lse.mT(), result.lse.mT());
+  }
   for_each_tile(problem, [&](const Tile& tile, const TileInputs& inputs, const TileMask& hidden) {
     const Attended computed = attend_tile(problem.plan.engine, inputs);
     const Attended part = part_of(result, tile);
@@ -105,42 +106,42 @@ std::tuple<Tensor, Tensor> forward_kernel(
     part.out.masked_fill_(hidden.blind, 0);
     part.lse.masked_fill_(hidden.blind.squeeze(3), kInfinity);
   });
-  return {result.out, result.lse};
+  return result;
 }
 
-std::vector<Tensor> backward_kernel(const Tensor& grad, const Tensor& out, const Tensor& lse,
-                                    bool of_scores, const Tensor& query, const Tensor& key,
-                                    const Tensor& value, const OptionalTensor& query_spans,
-                                    const OptionalTensor& key_spans, const OptionalTensor& mask,
-                                    const OptionalTensor& bias, const OptionalTensor& slopes,
-                                    const OptionalTensor& query_seeds,
-                                    const OptionalTensor& key_seeds, at::IntArrayRef plan,
-                                    double scale, double dropout) {
-  Problem problem = checked(query, key, value,
-                            {query_spans, key_spans, mask, bias, slopes, query_seeds, key_seeds},
-                            plan, scale, dropout);
-  ops::check_shape(grad, "the gradient", query.sym_sizes(), query.device());
-  ops::check_shape(out, "the output", query.sym_sizes(), query.device());
-  ops::check_shape(lse, "the log-sum-exp",
-                   {query.sym_size(0), query.sym_size(2), query.sym_size(1)}, query.device());
+std::vector<Tensor> backward(Problem problem, const Tensor& grad, const Attended& given,
+                             bool of_scores) {
+  const Tensor& query = problem.query;
   if (of_scores) problem.plan.engine = Engine::Products;
 
   // Many tiles add to a key's gradient, so it is rounded only at the end.
   const at::ScalarType dtype = query.scalar_type();
   const at::ScalarType wide = at::toOpMathType(dtype);
   const Tensor query_grad = zeros_for(query, problem.plan.tokens_first, dtype);
-  const Tensor key_grad = zeros_for(key, problem.plan.tokens_first, wide);
-  const Tensor value_grad = zeros_for(value, problem.plan.tokens_first, wide);
-  const auto sums_for = [&](const OptionalTensor& tensor) {
-    return of_scores && tensor ? at::zeros_symint(tensor->sym_sizes(), query.options().dtype(wide))
-                               : Tensor();
+  const Tensor key_grad = zeros_for(problem.key, problem.plan.tokens_first, wide);
+  const Tensor value_grad = zeros_for(problem.value, problem.plan.tokens_first, wide);
+  const auto sums_for = [&](const Tensor& tensor) {
+    return of_scores && tensor.defined()
+               ? at::zeros_symint(tensor.sym_sizes(), query.options().dtype(wide))
+               : Tensor();
   };
-  const Tensor bias_grad = sums_for(bias);
-  const Tensor slopes_grad = sums_for(slopes);
+  const Tensor bias_grad = sums_for(problem.bias);
+  const Tensor slopes_grad = sums_for(problem.slopes);
 
   if (!query.is_meta()) {
+    for (const Bucket& bucket : of_scores ? std::vector<Bucket>() : take_short_sequences(problem)) {
+      const Grid& grid = bucket.queries;
+      const Tensor lse =
+          grid.gather(given.lse.mT()).masked_fill_(grid.padding.unsqueeze(2), kInfinity);
+      const std::vector<Tensor> grads =
+          backward(bucket.problem, grid.gather(grad),
+                   {grid.gather(given.out), lse.mT().contiguous()}, false);
+      grid.scatter(grads[0], query_grad);
+      bucket.keys.scatter(grads[1], key_grad);
+      bucket.keys.scatter(grads[2], value_grad);
+    }
     const Tensor whole_grad = aligned(grad);
-    const Attended result{aligned(out), lse};
+    const Attended result{aligned(given.out), given.lse};
     for_each_tile(problem, [&](const Tile& tile, const TileInputs& inputs, const TileMask& hidden) {
       Tensor part = tile.of_queries(whole_grad).transpose(1, 2);
       if (hidden.blind.defined()) part = part.masked_fill(hidden.blind, 0);
@@ -163,6 +164,36 @@ std::vector<Tensor> backward_kernel(const Tensor& grad, const Tensor& out, const
   if (bias_grad.defined()) grads.push_back(bias_grad);
   if (slopes_grad.defined()) grads.push_back(slopes_grad);
   return grads;
+}
+
+std::tuple<Tensor, Tensor> forward_kernel(
+    const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& query_spans,
+    const OptionalTensor& key_spans, const OptionalTensor& mask, const OptionalTensor& bias,
+    const OptionalTensor& slopes, const OptionalTensor& query_seeds,
+    const OptionalTensor& key_seeds, at::IntArrayRef plan, double scale, double dropout) {
+  const Problem problem = checked(
+      query, key, value, {query_spans, key_spans, mask, bias, slopes, query_seeds, key_seeds}, plan,
+      scale, dropout);
+  const auto [out, lse] = forward(problem);
+  return {out, lse};
+}
+
+std::vector<Tensor> backward_kernel(const Tensor& grad, const Tensor& out, const Tensor& lse,
+                                    bool of_scores, const Tensor& query, const Tensor& key,
+                                    const Tensor& value, const OptionalTensor& query_spans,
+                                    const OptionalTensor& key_spans, const OptionalTensor& mask,
+                                    const OptionalTensor& bias, const OptionalTensor& slopes,
+                                    const OptionalTensor& query_seeds,
+                                    const OptionalTensor& key_seeds, at::IntArrayRef plan,
+                                    double scale, double dropout) {
+  const Problem problem = checked(
+      query, key, value, {query_spans, key_spans, mask, bias, slopes, query_seeds, key_seeds}, plan,
+      scale, dropout);
+  ops::check_shape(grad, "the gradient", query.sym_sizes(), query.device());
+  ops::check_shape(out, "the output", query.sym_sizes(), query.device());
+  ops::check_shape(lse, "the log-sum-exp",
+                   {query.sym_size(0), query.sym_size(2), query.sym_size(1)}, query.device());
+  return backward(problem, grad, {out, lse}, of_scores);
 }
 
 template <class Operator, class... First>

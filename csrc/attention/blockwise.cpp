@@ -127,6 +127,7 @@ Tensor blockwise_attention(const Tensor& query, const Tensor& key, const Tensor&
       {query, key, value, problem.bias, problem.slopes, sinks.value_or(Tensor())});
   if (bias && scale_bias) problem.bias = problem.bias * scale;
   for (Tensor* term : {&problem.mask, &problem.bias, &problem.slopes}) {
+    if (term->defined() && term->is_inference()) *term = term->clone();  // or it could not be saved
     *term = with_four_dimensions(*term);
   }
 

@@ -32,6 +32,8 @@ class Products {
     const Tensor dots = (wide * result.out).sum(-1, true);
     const Tensor grad = by_group(wide * tile_.boost);
     const Tensor weights = scores().sub_(result.lse.unsqueeze(-1)).exp_();
+    // A huge bias on a whole row leaves the log-sum-exp no digits for the sum.
+    if (tile_.biased) weights.div_(weights.sum(-1, true).clamp_min_(1));
     const Tensor used = tile_.survivors.defined() ? weights * tile_.survivors : weights;
     const Tensor scores_grad =
         by_head(grad.matmul(value_.mT())).mul_(used).addcmul_(weights, dots, -1);

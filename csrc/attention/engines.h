@@ -8,6 +8,7 @@ namespace tfp8::attention {
 struct TileInputs {
   Tensor query, key, value;
   Tensor addend;  // may be undefined
+  bool biased;    // the addend holds a caller's bias
   bool causal;
   double scale;
   // Only for Engine::Products, and only with dropout.

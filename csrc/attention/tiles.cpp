@@ -7,32 +7,14 @@ namespace {
 
 // A block of queries also reads the keys that only some of them see, so a block should be short
 // beside the window. Against that, the CPU's kernel slows below 192 queries, and a GPU needs work.
-int64_t queries_per_tile(const Problem& problem) {
+int64_t queries_per_tile(const Problem& problem, int64_t sequences, int64_t keys) {
   if (problem.plan.engine == Engine::CpuFlash) return 192;
-  return problem.query.is_cpu() ? 128 : 512;
-}
-
-struct Span {
-  int64_t row, first, length;
-};
-
-std::vector<Span> read_spans(const Tensor& spans, const Tensor& tensor) {
-  std::vector<Span> all;
-  if (!spans.defined()) {
-    for (int64_t row = 0; row < tensor.size(0); ++row) all.push_back({row, 0, tensor.size(1)});
-    return all;
-  }
-  const Tensor on_host = spans.cpu();
-  const auto values = on_host.accessor<int64_t, 2>();
-  for (int64_t i = 0; i < values.size(0); ++i) {
-    const Span span{values[i][0], values[i][1], values[i][2]};
-    TORCH_CHECK_VALUE(span.row >= 0 && span.row < tensor.size(0) && span.first >= 0 &&
-                          span.length >= 0 && span.length <= tensor.size(1) - span.first,
-                      "a sequence of ", span.length, " tokens from token ", span.first, " of row ",
-                      span.row, " does not fit a tensor of shape ", tensor.sizes());
-    all.push_back(span);
-  }
-  return all;
+  const int64_t most = problem.query.is_cpu() ? 128 : 512;
+  if (problem.plan.engine == Engine::Efficient) return most;
+  // Products hold about five copies of a tile's scores.
+  constexpr int64_t kMostScores = 1 << 25;
+  return std::clamp<int64_t>(
+      kMostScores / std::max<int64_t>(1, sequences * problem.query.size(2) * keys), 32, most);
 }
 
 // Adds the tiles of some sequences that have one shape.
@@ -54,7 +36,9 @@ void cut(const Problem& problem, Range sequences, const Span& queries, const Spa
                              !problem.slopes.defined() && end - 1 + low <= 0;
   const bool dense = needs_no_mask && begin + high >= keys.length - 1;
   const bool causal = needs_no_mask && !dense && begin + high == 0;
-  const int64_t step = dense || causal ? end - begin : queries_per_tile(problem);
+  const int64_t seen = std::min(keys.length, high - low + 1);
+  const int64_t step =
+      dense || causal ? end - begin : queries_per_tile(problem, sequences.count, seen);
   for (int64_t first = begin; first < end; first += step) {
     const int64_t count = std::min(step, end - first);
     const int64_t first_key = std::max<int64_t>(0, first + low);
@@ -74,6 +58,25 @@ Tensor lengths_of(const Tensor& spans, const Tensor& tensor) {
 }
 
 }  // namespace
+
+std::vector<Span> read_spans(const Tensor& spans, const Tensor& tensor) {
+  std::vector<Span> all;
+  if (!spans.defined()) {
+    for (int64_t row = 0; row < tensor.size(0); ++row) all.push_back({row, 0, tensor.size(1)});
+    return all;
+  }
+  const Tensor on_host = spans.cpu();
+  const auto values = on_host.accessor<int64_t, 2>();
+  for (int64_t i = 0; i < values.size(0); ++i) {
+    const Span span{values[i][0], values[i][1], values[i][2]};
+    TORCH_CHECK_VALUE(span.row >= 0 && span.row < tensor.size(0) && span.first >= 0 &&
+                          span.length >= 0 && span.length <= tensor.size(1) - span.first,
+                      "a sequence of ", span.length, " tokens from token ", span.first, " of row ",
+                      span.row, " does not fit a tensor of shape ", tensor.sizes());
+    all.push_back(span);
+  }
+  return all;
+}
 
 std::vector<int64_t> BlockPlan::encoded() const {
   return {before, after, bottom_right, matched, by_sequence, tokens_first, int64_t(engine)};

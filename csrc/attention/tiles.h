@@ -35,6 +35,13 @@ struct Problem {
   double scale, dropout;
 };
 
+struct Span {
+  int64_t row, first, length;
+};
+
+// On the host. Without `spans`, each row of `tensor` is a sequence.
+std::vector<Span> read_spans(const Tensor& spans, const Tensor& tensor);
+
 struct Range {
   int64_t first, count;
 };

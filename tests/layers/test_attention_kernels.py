@@ -4,6 +4,7 @@ import collections
 import contextlib
 import itertools
 import random
+import warnings
 from types import SimpleNamespace
 
 import backends
@@ -197,6 +198,45 @@ def test_each_sequence_attends_as_it_would_alone(route):
     assert used["flash"] > 60 if route == "flash" else used.keys() == {"sdpa", "blocks"}
 
 
+@pytest.mark.parametrize("dropout", [0, 1e-9])
+@pytest.mark.parametrize("format", ["bshd", "thd"])
+def test_short_sequences_share_calls_and_keep_to_themselves(route, format, dropout):
+    case = SimpleNamespace(format=format, cross=True, twin=True, bias="slopes")
+    case.padding = "gaps" if format == "thd" else "left"
+    counts = torch.randint(9, (2, 60, 1))
+    counts[:, 7] = 40
+    keeps, dtype = list(torch.arange(40).flip(0) < counts), ROUTES[route]
+    slopes, run = torch.rand(60, HEADS), run_packed if format == "thd" else run_padded
+    layer = te.DotProductAttention(
+        *(HEADS, 8, 3, dropout, format),
+        attn_mask_type="causal_bottom_right",
+        attention_type="cross",
+        softmax_type="off-by-one",
+    )
+
+    def ours(*operands):
+        alibi = {"core_attention_bias_type": "alibi", "alibi_slopes": slopes}
+        return run(layer, case, keeps, operands, alibi)
+
+    def exact(q, k, v):
+        output = q.new_zeros(60, 40, HEADS * 8)
+        for row, (queries, keys) in enumerate(zip(*keeps, strict=True)):
+            alone = (q[row, queries][None], k[row, keys][None], v[row, keys][None])
+            terms = {"slopes": slopes[row], "sinks": q.new_zeros(HEADS), "bottom_right": True}
+            weights = {"dropout": torch.tensor(1 / (1 - dropout), dtype=torch.float64)}
+            output[row, queries] = reference.attend(*alone, (-1, 0), **terms, **weights)[0]
+        return output
+
+    inputs = [torch.randn(60, 40, heads, 8).to(dtype) for heads in (HEADS, 3, 3)]
+    expected = reference.results_of(exact, [t.double() for t in inputs], [])
+    with torch.profiler.profile() as profile, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*FP32 matrix products")
+        actual = reference.results_of(ours, inputs, [])
+    assert_close(sum(actual, ()), sum(expected, ()), dtype, format)
+    calls = ("aten::amax", "aten::_scaled_dot_product_flash_attention_for_cpu")
+    assert sum(event.name in calls for event in profile.events()) < 15
+
+
 @pytest.mark.parametrize("format", ["bshd", "sbhd", "thd"])
 def test_steps_over_a_cache_give_what_the_whole_sequence_would(route, format):
     pick, dtype = new_random().choice, ROUTES[route]
@@ -267,6 +307,10 @@ def test_backward_drops_the_weights_that_forward_dropped(route, softmax):
 
 PADDING = {"attention_mask": lambda: torch.zeros(2, 1, 1, 9, dtype=torch.bool)}
 SQUARE = {"core_attention_bias": lambda: torch.zeros(9, 9)}
+OF_KEYS = {
+    "core_attention_bias": lambda: torch.zeros(2, 1, 1, 9),
+    "core_attention_bias_type": lambda: "post_scale_bias",
+}
 
 
 @pytest.mark.parametrize(
@@ -287,6 +331,8 @@ SQUARE = {"core_attention_bias": lambda: torch.zeros(9, 9)}
             "sdpa",
             "bias",
         ),
+        ({"attn_mask_type": "no_mask"}, OF_KEYS, "sdpa", "sdpa", "bias"),
+        ({}, OF_KEYS, "blocks", "blocks", "bias"),
         ({"kv_channels": 264}, PADDING, "blocks", "blocks", "256"),
         ({"kv_channels": 200}, PADDING, "blocks", "blocks", "train this width"),
         ({"attention_dropout": 1}, PADDING, "blocks", "blocks", "dropout of 1"),

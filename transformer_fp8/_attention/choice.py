@@ -34,12 +34,26 @@ class AttentionKernel(NamedTuple):
 @torch.compiler.assume_constant_result
 def trusts_flash(device: str) -> bool:
     """False off CUDA, and where the probe found a fault. Meta tensors stand for a sound card."""
+    if device.startswith("cuda") and torch.cuda.get_device_capability(device) < (8, 0):
+        return False
     return device == "meta" or bool(native.flash_attention_works(device))
 
 
 @torch.compiler.assume_constant_result
 def _trusts_efficient(device: str) -> bool:
     return bool(native.efficient_attention_works(device))
+
+
+@torch.compiler.assume_constant_result
+def _only_math_is_allowed() -> bool:
+    """As inside `sdpa_kernel(SDPBackend.MATH)`, which is how one asks for a second derivative."""
+    flags = torch.backends.cuda
+    fused = flags.flash_sdp_enabled, flags.mem_efficient_sdp_enabled, flags.cudnn_sdp_enabled
+    return not any(enabled() for enabled in fused)
+
+
+def is_dense(operands: Operands, scores: Scores) -> bool:
+    return _beyond_dense(operands, scores) is None
 
 
 def choose(operands: Operands, scores: Scores) -> AttentionKernel:
@@ -49,16 +63,29 @@ def choose(operands: Operands, scores: Scores) -> AttentionKernel:
     if in_func_transform() and _sdpa_can(operands, scores):
         _warn_of_squares()
         return AttentionKernel(SDPA, f"{need}, but torch.func passes through no other kernel")
+    if _only_math_is_allowed() and _sdpa_can(operands, scores):
+        return AttentionKernel(SDPA, f"{need}, but sdpa_kernel allows no fused kernel")
     objection = _against_flash(operands, scores)
     if objection is None:
         return AttentionKernel(FLASH, need)
     name = SDPA if _suits_sdpa(operands, scores) else BLOCKS
+    if name == BLOCKS and scores.dropout and operands.query.is_cuda:
+        _warn_of_products(objection)
     return AttentionKernel(name, f"{need}, and flash attention {objection}")
 
 
 @torch.compiler.assume_constant_result
 def _warn_of_squares() -> bool:
     warn_once("under torch.func, attention's memory may grow with the square of the tokens.")
+    return True
+
+
+@torch.compiler.assume_constant_result
+def _warn_of_products(objection: str) -> bool:
+    warn_once(
+        f"flash attention {objection}, so attention with dropout runs as FP32 matrix products, "
+        "which is several times slower. Set attention_dropout=0 to get a fused kernel."
+    )
     return True
 
 
@@ -139,7 +166,14 @@ def _suits_sdpa(operands: Operands, scores: Scores) -> bool:
     if scores.reach.windowed or _against_fused_sdpa(operands, scores):
         return False
     if scores.mask is not None or scores.bias is not None:
-        return _is_square(scores.mask) or _is_square(scores.bias)
+        if _is_square(scores.mask) or _is_square(scores.bias):
+            return True
+        # Terms of the keys alone join into one such mask, but the causal flag takes no mask.
+        terms = (term for term in (scores.mask, scores.bias) if term is not None)
+        of_keys = all(t.dim() < 2 or t.shape[-2] == 1 for t in terms)
+        if scores.bias is not None and (scores.bias.requires_grad or operands.padded):
+            return False  # SDPA would make it square
+        return of_keys and not scores.reach.limited
     # A CPU gains by skipping the padding, and a card by making one call.
     return _needs_no_square(operands, scores) and not (
         operands.padded and goes_by_sequence(operands)
@@ -155,7 +189,7 @@ def _against_flash(operands: Operands, scores: Scores) -> str | None:
     if query.dtype not in (torch.float16, torch.bfloat16):
         return "takes only 16-bit input"
     if not trusts_flash(str(query.device)):
-        return "failed its self-test or is turned off" if query.is_cuda else "needs CUDA"
+        return "is not available on this card" if query.is_cuda else "needs CUDA"
 
     width = max(query.shape[3], operands.value.shape[3])
     if width > 256:

@@ -32,11 +32,18 @@ def attend(operands: Operands, scores: Scores) -> tuple[Tensor, choice.Attention
     return restore(run(operands, scores)), kernel
 
 
+def _surely(condition: bool) -> bool:
+    """A traced length stays free: no guard is made."""
+    if torch.compiler.is_compiling():
+        return torch.fx.experimental.symbolic_shapes.statically_known_true(condition)
+    return condition
+
+
 def _effective(reach: Reach, operands: Operands) -> Reach:
     """Without the limits that hide nothing."""
     before, after, bottom_right = reach
     queries, keys = operands.query.shape[1], operands.key.shape[1]
-    if before >= 0 and before >= queries and before >= keys:
+    if before >= 0 and _surely(before >= queries) and _surely(before >= keys):
         before = -1
     if bottom_right and queries == 1:
         after = -1

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -44,17 +43,6 @@ def unstacked(
     return tensors
 
 
-def autocast(*tensors: Tensor) -> Sequence[Tensor]:
-    """What `torch.autocast` does for PyTorch's own attention. The choice of kernel must see it."""
-    kind = tensors[0].device.type
-    if kind == "meta" or not torch.is_autocast_enabled(kind):
-        return tensors
-    dtype = torch.get_autocast_dtype(kind)
-    return [
-        t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t for t in tensors
-    ]
-
-
 class Filled(NamedTuple):
     """Whole rows of the cache, for kernels that can be told how much of each to read."""
 
@@ -94,6 +82,21 @@ class Operands(NamedTuple):
         tensors = (self.query, self.key, self.value, sinks)
         return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
+    def autocast(self) -> Operands:
+        """What `torch.autocast` does for PyTorch's attention. The choice of kernel must see it."""
+        kind = self.query.device.type
+        if kind == "meta" or not torch.is_autocast_enabled(kind):
+            return self
+        dtype = torch.get_autocast_dtype(kind)
+        query, key, value = (
+            t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t
+            for t in (self.query, self.key, self.value)
+        )
+        filled = self.filled
+        if filled is not None and (key.dtype, value.dtype) != (self.key.dtype, self.value.dtype):
+            filled = Filled(key, value, filled.counts)
+        return self._replace(query=query, key=key, value=value, filled=filled)
+
     def on_grid(self) -> Operands:
         """With a row for each packed sequence, which is what a bias is indexed by."""
         query, queries = _gridded(self.query, self.queries)
@@ -122,10 +125,13 @@ def with_cache(
     queries, keys = tokens.queries, tokens.keys
     key, value = cache._append(layer, tokens.step, keys.to_grid(key), keys.to_grid(value))
     counts = tokens.step.totals
+    used_key, used_value = key[:, : max(counts)], value[:, : max(counts)]
+    if torch.is_grad_enabled() and query.requires_grad:  # the next step writes to the rows
+        used_key, used_value = used_key.clone(), used_value.clone()
     return Operands(
         queries.to_rows(query),
-        key[:, : max(counts)],
-        value[:, : max(counts)],
+        used_key,
+        used_value,
         queries,
         Side("bshd", tokens.cached_keep),
         Pairing.UNRELATED,

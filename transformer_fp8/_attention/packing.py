@@ -10,7 +10,7 @@ from torch import Tensor
 
 from transformer_fp8._attention.cache import on_device
 from transformer_fp8._core.checks import check_choice
-from transformer_fp8._core.torch_internals import assert_on_device
+from transformer_fp8._core.torch_internals import assert_on_device, version
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,10 +75,21 @@ def unpack(tokens: Tensor, packing: Packing) -> Tensor:
 
 def cumulative(lengths: list[int], device: torch.device) -> Tensor:
     """`cu_seqlens` that remember their lengths, so that nobody need wait to read them back."""
-    cu_seqlens = on_device([0, *lengths], device).cumsum(0, dtype=torch.int32)
-    if not torch.compiler.is_compiling():
-        vars(cu_seqlens)["_lengths"] = lengths
+    lengths_on_device = on_device([0, *lengths], device)
+    if torch.compiler.is_compiling():
+        return lengths_on_device.cumsum(0, dtype=torch.int32)
+    with torch.inference_mode(False):  # or it would count no writes
+        cu_seqlens = lengths_on_device.cumsum(0, dtype=torch.int32)
+    vars(cu_seqlens)["_lengths"] = lengths, version(cu_seqlens)
     return cu_seqlens
+
+
+def _remembered(cu_seqlens: Tensor) -> list[int] | None:
+    """None once the tensor has been written to."""
+    match vars(cu_seqlens).get("_lengths"):
+        case (list() as lengths, then):
+            return lengths if then == version(cu_seqlens) else None
+    return None
 
 
 def check_cumulative(cu_seqlens: Tensor) -> None:
@@ -110,7 +121,7 @@ class Segments:
         readable = cu_seqlens.is_cpu and not torch.compiler.is_compiling()
         self._on_host: list[int] | None = None
         if not torch.compiler.is_compiling():
-            self._on_host = self.lengths.tolist() if readable else vars(cu_seqlens).get("_lengths")
+            self._on_host = self.lengths.tolist() if readable else _remembered(cu_seqlens)
         self.longest = longest  # None if only the device knows
         if longest is None and self._on_host is not None:
             self.longest = max(self._on_host)

@@ -9,7 +9,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
-from transformer_fp8._attention import kernels, operands, scores
+from transformer_fp8._attention import choice, kernels, operands, scores
 from transformer_fp8._attention.cache import InferenceParams
 from transformer_fp8._attention.choice import AttentionKernel
 from transformer_fp8._attention.scores import Scores, Window
@@ -215,17 +215,19 @@ class DotProductAttention(TensorParallel, ContextParallel, TeModule):
             )
             if _position is not None:
                 query, key = _position(query, key)
-        query, key, value = operands.autocast(query, key, value)
         if inference_params is None:
             laid_out = operands.laid_out(query, key, value, tokens)
         else:
             layer = id(self) if self.layer_number is None else self.layer_number
             laid_out = operands.with_cache(query, key, value, tokens, inference_params, layer)
         output = self._attend(
-            laid_out, scoring, checkpoint_core_attention or recompute_core_attention
+            laid_out.autocast(), scoring, checkpoint_core_attention or recompute_core_attention
         )
         if tokens.exchanges:
             output = tokens.exchanges[0].by_tokens(output)
+        elif _tokens is None and output.requires_grad and not choice.is_dense(laid_out, scoring):
+            # Backward reads the kernel's output, and a caller may write to ours.
+            output = output.clone(memory_format=torch.contiguous_format)
         return output.flatten(-2).contiguous()
 
     def _scores(
