@@ -208,7 +208,8 @@ def test_short_sequences_share_calls_and_keep_to_themselves(route, format, dropo
     keeps, dtype = list(torch.arange(40).flip(0) < counts), ROUTES[route]
     slopes, run = torch.rand(60, HEADS), run_packed if format == "thd" else run_padded
     layer = te.DotProductAttention(
-        *(HEADS, 8, 3, dropout, format),
+        *(HEADS, 8, 3, dropout),
+        qkv_format=format,
         attn_mask_type="causal_bottom_right",
         attention_type="cross",
         softmax_type="off-by-one",
@@ -222,7 +223,11 @@ def test_short_sequences_share_calls_and_keep_to_themselves(route, format, dropo
         output = q.new_zeros(60, 40, HEADS * 8)
         for row, (queries, keys) in enumerate(zip(*keeps, strict=True)):
             alone = (q[row, queries][None], k[row, keys][None], v[row, keys][None])
-            terms = {"slopes": slopes[row], "sinks": q.new_zeros(HEADS), "bottom_right": True}
+            terms = {
+                "slopes": slopes[row].double(),
+                "sinks": q.new_zeros(HEADS),
+                "bottom_right": True,
+            }
             weights = {"dropout": torch.tensor(1 / (1 - dropout), dtype=torch.float64)}
             output[row, queries] = reference.attend(*alone, (-1, 0), **terms, **weights)[0]
         return output

@@ -61,8 +61,8 @@ def test_a_cache_keeps_its_dtype_under_autocast_and_backward_may_wait(recompute)
 def test_a_huge_bias_from_inference_mode_may_hide_a_whole_row():
     with torch.inference_mode():
         bias = torch.zeros(2, 1, 1, 6, dtype=torch.float64)
-        bias[1, ..., :3] = torch.finfo(torch.float64).min
-    x, layer = heads(), te.DotProductAttention(2, 8, None, 1e-12, "bshd")
+        bias[1, ..., :3] = -1e30
+    x, layer = heads(), te.DotProductAttention(2, 8, None, 1e-12, qkv_format="bshd")
     ours = layer(x, x, x, core_attention_bias_type="post_scale_bias", core_attention_bias=bias)
     expected = reference.attend(x, x, x, (-1, 0), bias=bias.clone())
     torch.testing.assert_close(gradient(ours, x), gradient(expected, x))
