@@ -46,7 +46,7 @@ set(tensor_sources
     csrc/layers/builder.cpp csrc/layers/layer.cpp csrc/layers/linear.cpp
     csrc/layers/low_rank.cpp csrc/layers/node_number.cpp csrc/layers/operators.cpp
     csrc/layers/pointwise.cpp csrc/layers/projections.cpp csrc/layers/steps.cpp
-    csrc/layers/exchanges.cpp csrc/layers/parallel.cpp
+    csrc/layers/exchanges.cpp csrc/layers/parallel.cpp csrc/layers/stored.cpp
     csrc/distributed/amax.cpp csrc/distributed/collectives.cpp)
 set(other_sources csrc/bindings.cpp csrc/backends/cpu/backend.cpp)
 Python_add_library(_C MODULE WITH_SOABI ${tensor_sources} ${other_sources})

@@ -48,7 +48,7 @@ def test_it_runs_the_products_that_the_probe_barred(capsys):
     with host_card(probe=True, misread_mode=3):  # CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F
         status = main(["check", "kernels", "--device", "cpu", "--json"])
     failed = [c["name"] for c in json.loads(capsys.readouterr().out)["checks"] if not c["ok"]]
-    assert (status, len(failed)) == (1, 3)
+    assert (status, len(failed)) == (1, 4)
     assert all("row" in name.lower() for name in failed)
 
 

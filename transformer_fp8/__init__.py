@@ -17,6 +17,7 @@ from transformer_fp8._diagnose.compare import compare
 from transformer_fp8._diagnose.monitor import Monitor
 from transformer_fp8._diagnose.quantize import quantize
 from transformer_fp8._export.export import export
+from transformer_fp8._integrations.checkpoints import from_pretrained
 from transformer_fp8._modules.attention import DotProductAttention
 from transformer_fp8._modules.fused import LayerNormLinear, LayerNormMLP
 from transformer_fp8._modules.linear import Linear
@@ -67,6 +68,7 @@ __all__ = [
     "fp8_autocast",
     "fp8_model_init",
     "freeze",
+    "from_pretrained",
     "is_fp8_available",
     "pack",
     "quantize",

@@ -18,7 +18,7 @@ from transformer_fp8._convert.summary import LayerSummary, Summary
 from transformer_fp8._delayed.meta import TensorMeta
 from transformer_fp8._diagnose.quantize import QuantizedTensor
 from transformer_fp8._diagnose.report import Finding, LayerReport, Report
-from transformer_fp8._export.export import Exported
+from transformer_fp8._export.account import Exported
 from transformer_fp8._integrations.fusion.attention import FusedAttention
 from transformer_fp8._integrations.fusion.block import FusedBranches
 from transformer_fp8._integrations.fusion.mlp import FusedFeedForward, FusedMLP

@@ -96,7 +96,8 @@ class HeldOperand {
       : data_(packed(operand.data)), scales_(packed(operand.scales)), spec_(operand.spec) {}
 
   Fp8Operand view() const {
-    return {pointer<uint8_t>(data_), spec_.format, spec_.grain, pointer(scales_)};
+    return {pointer<uint8_t>(data_), spec_.format, spec_.grain, pointer(scales_),
+            spec_.free_scales};
   }
 
  private:

@@ -64,6 +64,7 @@ struct Fp8Operand {
   Format format;
   Grain grain;
   const void* scale_inv;
+  bool free_scales = false;  // finer scales that need not be powers of two; only on the right
 };
 
 // The gemm: out[n, m] = left[n, k] * right[m, k]^T + bias. `m` and `k` are multiples of 16; none is

@@ -8,7 +8,7 @@
 
 namespace tfp8 {
 
-// How one tensor is cast. A product reads only the format and the grain.
+// How one tensor is cast. A product reads only the format, the grain and `free_scales`.
 struct CastSpec {
   Format format = Format::E4M3;
   Grain grain = Grain::Tensor;
@@ -16,6 +16,8 @@ struct CastSpec {
   ScaleSource source = ScaleSource::Measured;
   int margin = 0;
   bool power_of_two = false;
+  // Of a frozen weight that someone else cast: its finer scales need not be powers of two.
+  bool free_scales = false;
 
   ScaleRule rule() const { return {format, source, margin, power_of_two}; }
 };

@@ -129,10 +129,10 @@ LayerBuilder& LayerBuilder::add(at::ArrayRef<ops::ProjectionArguments> projectio
   ProjectionStep step;
   step.projections.reserve(projections.size());
   for (const auto& [product, adapters] : projections) {
-    TORCH_CHECK_VALUE(product.plan == projections[0].product.plan,
+    Projection& projection = step.projections.emplace_back(Projection{checked(product)});
+    TORCH_CHECK_VALUE(ops::can_share_input(product.plan, projections[0].product.plan),
                       "projections that share an input need one plan, not ",
                       projections[0].product.plan, " and ", product.plan);
-    Projection& projection = step.projections.emplace_back(Projection{checked(product)});
     for (const ops::AdapterArguments& adapter : adapters) {
       projection.branches.push_back(checked(adapter, projection.linear));
     }

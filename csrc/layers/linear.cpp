@@ -1,6 +1,7 @@
 // Which operands are cast, and how they are multiplied, for fprop, dgrad and wgrad.
 #include "layers/linear.h"
 
+#include "layers/stored.h"
 #include "ops/operator.h"
 
 namespace tfp8::layers {
@@ -19,21 +20,6 @@ SourceTensors as_stored(const Weights& weights) {
   return {is_flipped(weights) ? std::vector{weights.parts[0].t()} : weights.parts};
 }
 
-// Frozen and gathered weights arrive unpadded, and in one layout only.
-Operand padded_weight(const Operand& stored) {
-  const Grain grain = stored.spec.grain;
-  TORCH_CHECK_VALUE(grain == Grain::Tensor || grain == Grain::Tile,
-                    "a stored weight cannot have scale grain ", static_cast<int>(grain));
-  ops::check_matrix(stored.data, "a stored weight");
-  if (grain == Grain::Tile) ops::check_matrix(stored.scales, "a stored weight's scales");
-  const Tensor data =
-      stored.data.scalar_type() == at::kChar ? stored.data.view(at::kByte) : stored.data;
-  const bool by_columns = data.sym_stride(0) == 1 && data.sym_stride(1) > 1;
-  return {by_columns ? ops::transpose_bytes(data.t())
-                     : padded_to(data, kOperandAlignment, kOperandAlignment),
-          grain == Grain::Tile ? padded_to(stored.scales, 1, 4) : stored.scales, stored.spec};
-}
-
 // The weight of fprop. For a plain weight it also prepares dgrad, and so is called even if fprop is
 // not in FP8; the result then means nothing.
 Operand forward_weight(Linear& linear) {
@@ -45,7 +31,7 @@ Operand forward_weight(Linear& linear) {
       return weights.straight;
     case WeightStore::Gathered:
     case WeightStore::Frozen:
-      return fp8 ? padded_weight(weights.straight) : Operand{};
+      return fp8 ? stored_operand(weights.straight) : Operand{};
     case WeightStore::Plain:
       break;
   }
@@ -67,10 +53,8 @@ Operand transposed_weight(const Linear& linear) {
     case WeightStore::Cached:
       return weights.transposed;
     case WeightStore::Gathered:
-    case WeightStore::Frozen: {
-      const auto& [data, scales, spec] = weights.straight;
-      return padded_weight({data.t(), spec.grain == Grain::Tile ? scales.t() : scales, spec});
-    }
+    case WeightStore::Frozen:
+      return transposed_operand(weights.straight);
     case WeightStore::Plain:
       break;
   }
@@ -91,6 +75,18 @@ Tensor plain_weight(const Linear& linear) {
   return rounded(dequantize_stored(weights.straight.data, weights.straight.scales), linear.dtype);
 }
 
+bool dgrad_is_fp8(const Linear& linear) {
+  const Weights& weights = linear.weights;
+  return is_fp8(linear.plan.input_grad) &&
+         (weights.store != WeightStore::Frozen || can_transpose(weights.straight.spec.grain));
+}
+
+// Then dgrad casts the output's gradient itself, with those scales in it.
+bool folds_row_scales(const Linear& linear) {
+  const Weights& weights = linear.weights;
+  return weights.store == WeightStore::Frozen && weights.straight.spec.grain == Grain::Row;
+}
+
 bool records_amax(const Linear& linear, Role role) {
   return linear.state[role].record.defined() && linear.plan.recording != Recording::Off;
 }
@@ -101,21 +97,6 @@ void tally(const ops::RoleState& state, const SourceTensors& source, const CastR
 }
 
 }  // namespace
-
-Tensor padded_to(const Tensor& matrix, int64_t row_step, int64_t col_step) {
-  const auto missing = [&](int64_t dim, int64_t step) {
-    return sym_ceil_div(matrix.sym_size(dim), step) * step - matrix.sym_size(dim);
-  };
-  const c10::SymInt rows = missing(0, row_step);
-  const c10::SymInt cols = missing(1, col_step);
-  return rows == 0 && cols == 0 ? matrix : at::constant_pad_nd_symint(matrix, {0, cols, 0, rows});
-}
-
-Tensor dequantize_stored(const Tensor& bytes, const Tensor& scale_inv) {
-  const Grain grain = scale_inv.dim() == 2 ? Grain::Tile : Grain::Tensor;
-  const Operand operand = padded_weight({bytes, scale_inv, {Format::E4M3, grain}});
-  return ops::dequantize(operand, bytes.sym_size(0), bytes.sym_size(1));
-}
 
 void Linear::list_parameters(Slots& slots) {
   for (Tensor& part : weights.parts) slots.push_back(&part);
@@ -142,8 +123,8 @@ CastOutputs Linear::input_layouts() const {
 
 // One read of the gradient gives both layouts and the bias gradient.
 CastOutputs Linear::gradient_layouts() const {
-  return {needs.input && is_fp8(plan.input_grad), needs.weight && is_fp8(plan.weight_grad),
-          needs.bias ? bias_dtype : std::nullopt};
+  return {needs.input && dgrad_is_fp8(*this) && !folds_row_scales(*this),
+          needs.weight && is_fp8(plan.weight_grad), needs.bias ? bias_dtype : std::nullopt};
 }
 
 bool Linear::reads_plain_gradient() const {
@@ -195,16 +176,22 @@ Linear::Gradient Linear::gradient(const SourceTensors& source, bool also_plain) 
 
 void Linear::add_input_gradient(const Gradient& grad, at::ScalarType input_dtype,
                                 Tensor& sum) const {
-  const bool fast = is_fast(plan.input_grad);
-  if (!is_fp8(plan.input_grad)) {
+  if (!dgrad_is_fp8(*this)) {
     const Tensor term = rounded(grad.plain.mm(plain_weight(*this)), input_dtype);
     sum = sum.defined() ? sum.add_(term) : term;
-  } else if (sum.defined()) {
-    ops::product_into(sum, grad.cast.straight, transposed_weight(*this), weights.rows(),
-                      /*accumulate=*/true, fast);
+    return;
+  }
+  const bool fast = is_fast(plan.input_grad);
+  const Operand dy =
+      folds_row_scales(*this)
+          ? cast(kGradOutput, times_row_scales(grad.plain, weights.straight), {.straight = true})
+                .straight
+          : grad.cast.straight;
+  if (sum.defined()) {
+    ops::product_into(sum, dy, transposed_weight(*this), weights.rows(), /*accumulate=*/true, fast);
   } else {
-    sum = ops::product(grad.cast.straight, transposed_weight(*this),
-                       {grad.tokens, weights.cols(), weights.rows()}, {}, input_dtype, fast);
+    sum = ops::product(dy, transposed_weight(*this), {grad.tokens, weights.cols(), weights.rows()},
+                       {}, input_dtype, fast);
   }
 }
 

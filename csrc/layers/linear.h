@@ -79,10 +79,4 @@ struct Linear {
 
 inline bool is_wanted(const CastOutputs& outputs) { return outputs.straight || outputs.transposed; }
 
-// With zeros, to multiples of the steps.
-Tensor padded_to(const Tensor& matrix, int64_t row_step, int64_t col_step);
-
-// A frozen weight in FP32. `scale_inv` is a scalar, or has an entry for each tile.
-Tensor dequantize_stored(const Tensor& bytes, const Tensor& scale_inv);
-
 }  // namespace tfp8::layers

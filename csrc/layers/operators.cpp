@@ -1,5 +1,6 @@
 // The layer operators. `layer` takes any list of steps, and the others are lists with a name.
 #include "layers/builder.h"
+#include "layers/stored.h"
 #include "layers/transforms.h"
 #include "ops/codec.h"
 

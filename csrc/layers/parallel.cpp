@@ -1,5 +1,7 @@
 #include "layers/parallel.h"
 
+#include "layers/stored.h"
+
 namespace tfp8::layers {
 namespace {
 

@@ -194,6 +194,14 @@ Plan decode_plan(at::IntArrayRef plan) {
 }
 
 // The delayed records, if the plan has any, then a monitor's tallies, if any.
+bool can_share_input(at::IntArrayRef plan, at::IntArrayRef other) {
+  // Of two frozen weights, one may have free scales.
+  constexpr size_t kOwn = kRules + size_t{kWeight} * kRuleSize + kPowerOfTwo;
+  return plan.size() == kPlanSize && other.size() == kPlanSize &&
+         plan.slice(0, kOwn) == other.slice(0, kOwn) &&
+         plan.slice(kOwn + 1) == other.slice(kOwn + 1);
+}
+
 ProductState decode_state(at::TensorList state, const Plan& plan) {
   const size_t records = plan.specs[kInput].source == ScaleSource::Measured ? 0 : kRoles;
   TORCH_CHECK_VALUE(state.size() == records || state.size() == records + kRoles, "state must hold ",
@@ -223,9 +231,12 @@ Weights decode_weights(at::TensorList weight, at::TensorList weight_cast, const 
   }
   TORCH_CHECK_VALUE(weight_cast.size() == kStoredSize, "weight_cast must hold ", kHintSize, ", ",
                     kStoredSize, " or ", kCachedSize, " tensors, not ", weight_cast.size());
+  const CastSpec stored{.format = Format::E4M3,
+                        .grain = spec.grain,
+                        .free_scales = spec.grain != Grain::Tensor && !spec.power_of_two};
   return {weight.vec(),
           is_frozen(weight) ? WeightStore::Frozen : WeightStore::Gathered,
-          {weight_cast[kBytes], weight_cast[kScales], {Format::E4M3, spec.grain}},
+          {weight_cast[kBytes], weight_cast[kScales], stored},
           {}};
 }
 

@@ -24,6 +24,7 @@ ProducerFields encode_producer(const SourceTensors& source);
 SourceTensors decode_producer(at::IntArrayRef fields);
 
 Plan decode_plan(at::IntArrayRef plan);
+bool can_share_input(at::IntArrayRef plan, at::IntArrayRef other);
 ProductState decode_state(at::TensorList state, const Plan& plan);
 Weights decode_weights(at::TensorList weight, at::TensorList weight_cast, const Plan& plan);
 

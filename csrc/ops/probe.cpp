@@ -66,7 +66,8 @@ bool casts_rightly(c10::Device device, Grain grain) {
 enum class Ending { Plain, Bias, Accumulate };
 
 // A product that the backend declines counts as right, since ATen then computes it.
-bool multiplies_rightly(c10::Device device, Grain left, Grain right, Ending ending) {
+bool multiplies_rightly(c10::Device device, Grain left, Grain right, Ending ending,
+                        bool free_scales = false) {
   // The depth pads to 16 but not to 32. Ragged rows would keep blocks from accumulating in place.
   constexpr int64_t kCols = 144, kDepth = 200;
   const int64_t rows = ending == Ending::Bias ? 37 : 48;
@@ -82,14 +83,18 @@ bool multiplies_rightly(c10::Device device, Grain left, Grain right, Ending endi
   };
 
   const Tensor out = bias.repeat({rows, 1}).to(device, at::kBFloat16);
+  Operand stored = operand(weight, right);
+  const double factor = free_scales ? 1.25 : 1;
+  if (free_scales) stored.scales.mul_(factor);
+  stored.spec.free_scales = free_scales;
   const ProductTensors product{
       .left = operand(input, left),
-      .right = operand(weight, right),
+      .right = stored,
       .bias = ending == Ending::Bias ? bias.to(device, at::kBFloat16) : Tensor(),
       .accumulate = ending == Ending::Accumulate,
       .fast_accumulation = false};
   if (backend_for(device).product(out, product).declined) return true;
-  const Tensor sums = input.mm(weight.t());
+  const Tensor sums = input.mm(weight.t()) * factor;
   const Tensor addend = ending == Ending::Plain ? at::zeros_like(bias) : bias;
   // Room for two roundings to BF16. A misplaced scale is off by a factor of two.
   const Tensor allowed = (sums.abs() + addend.abs()) / 128;
@@ -103,6 +108,10 @@ void probe_fine_scales(c10::Device device, Grain left, Grain right, const std::s
     for (const Ending ending : {Ending::Plain, Ending::Bias, Ending::Accumulate}) {
       if (multiplies_rightly(device, left, right, ending)) continue;
       return bar_product(left, "a product with " + name + " scales was wrong");
+    }
+    if (right != Grain::Micro &&
+        !multiplies_rightly(device, left, right, Ending::Bias, /*free_scales=*/true)) {
+      bar_product(left, "a product with free " + name + " scales was wrong");
     }
   } catch (const c10::OutOfMemoryError&) {
     throw;

@@ -1,4 +1,5 @@
 // product and product_into, the gemm: left[rows, k] * right[cols, k]^T, from padded FP8 operands.
+// Fine scales must be powers of two, except the right operand's under `free_scales`.
 #include "backends/portable/portable.h"
 #include "ops/codec.h"
 #include "ops/operator.h"
@@ -13,8 +14,12 @@ bool can_pair(Grain left, Grain right) {
   return left == right;
 }
 
-Operand operand_of(const Tensor& data, const Tensor& scales, int64_t format, int64_t grain) {
-  return {data, scales, {decode_format(format), decode_grain(grain)}};
+Operand operand_of(const Tensor& data, const Tensor& scales, int64_t format, int64_t grain,
+                   bool free_scales = false) {
+  return {
+      data,
+      scales,
+      {.format = decode_format(format), .grain = decode_grain(grain), .free_scales = free_scales}};
 }
 
 // The kernels do not need `depth`, since padding is zero. It is there to be counted.
@@ -62,12 +67,13 @@ Tensor product_kernel(const Tensor& left, const Tensor& left_record, int64_t lef
                       const Tensor& right, const Tensor& right_record, int64_t right_format,
                       c10::SymInt rows, c10::SymInt cols, const OptionalTensor& bias,
                       at::ScalarType dtype, bool fast_accumulation, int64_t left_grain,
-                      int64_t right_grain, std::optional<c10::SymInt> depth) {
-  const ProductTensors product{.left = operand_of(left, left_record, left_format, left_grain),
-                               .right = operand_of(right, right_record, right_format, right_grain),
-                               .bias = bias.value_or(Tensor()),
-                               .accumulate = false,
-                               .fast_accumulation = fast_accumulation};
+                      int64_t right_grain, std::optional<c10::SymInt> depth, bool free_scales) {
+  const ProductTensors product{
+      .left = operand_of(left, left_record, left_format, left_grain),
+      .right = operand_of(right, right_record, right_format, right_grain, free_scales),
+      .bias = bias.value_or(Tensor()),
+      .accumulate = false,
+      .fast_accumulation = fast_accumulation};
   check_product(product, rows, cols, std::move(depth), dtype, left.device());
   Tensor out = at::empty_symint({std::move(rows), std::move(cols)}, left.options().dtype(dtype));
   multiply(out, product);
@@ -77,13 +83,14 @@ Tensor product_kernel(const Tensor& left, const Tensor& left_record, int64_t lef
 void product_into_kernel(const Tensor& out, const Tensor& left, const Tensor& left_record,
                          int64_t left_format, const Tensor& right, const Tensor& right_record,
                          int64_t right_format, bool accumulate, bool fast_accumulation,
-                         int64_t left_grain, int64_t right_grain,
-                         std::optional<c10::SymInt> depth) {
-  const ProductTensors product{.left = operand_of(left, left_record, left_format, left_grain),
-                               .right = operand_of(right, right_record, right_format, right_grain),
-                               .bias = {},
-                               .accumulate = accumulate,
-                               .fast_accumulation = fast_accumulation};
+                         int64_t left_grain, int64_t right_grain, std::optional<c10::SymInt> depth,
+                         bool free_scales) {
+  const ProductTensors product{
+      .left = operand_of(left, left_record, left_format, left_grain),
+      .right = operand_of(right, right_record, right_format, right_grain, free_scales),
+      .bias = {},
+      .accumulate = accumulate,
+      .fast_accumulation = fast_accumulation};
   check_matrix(out, "out");
   check_product(product, out.sym_size(0), out.sym_size(1), std::move(depth), out.scalar_type(),
                 out.device());
@@ -99,7 +106,7 @@ Tensor product(const Operand& left, const Operand& right, ProductSizes sizes, co
                  right.scales, static_cast<int64_t>(right.spec.format), std::move(sizes.rows),
                  std::move(sizes.cols), optional(bias), dtype, fast_accumulation,
                  static_cast<int64_t>(left.spec.grain), static_cast<int64_t>(right.spec.grain),
-                 std::move(sizes.depth));
+                 std::move(sizes.depth), right.spec.free_scales);
 }
 
 void product_into(const Tensor& out, const Operand& left, const Operand& right, c10::SymInt depth,
@@ -109,7 +116,7 @@ void product_into(const Tensor& out, const Operand& left, const Operand& right, 
   op.call(out, left.data, left.scales, static_cast<int64_t>(left.spec.format), right.data,
           right.scales, static_cast<int64_t>(right.spec.format), accumulate, fast_accumulation,
           static_cast<int64_t>(left.spec.grain), static_cast<int64_t>(right.spec.grain),
-          std::move(depth));
+          std::move(depth), right.spec.free_scales);
 }
 
 TORCH_LIBRARY_FRAGMENT(transformer_fp8, library) {
@@ -118,13 +125,13 @@ TORCH_LIBRARY_FRAGMENT(transformer_fp8, library) {
       "product(Tensor left, Tensor left_record, int left_format, "
       "Tensor right, Tensor right_record, int right_format, "
       "SymInt rows, SymInt cols, Tensor? bias, ScalarType dtype, bool fast_accumulation=False, "
-      "int left_grain=0, int right_grain=0, SymInt? depth=None) -> Tensor");
+      "int left_grain=0, int right_grain=0, SymInt? depth=None, bool free_scales=False) -> Tensor");
   define<product_into_kernel>(
       library,
       "product_into(Tensor(a!) out, Tensor left, Tensor left_record, int left_format, "
       "Tensor right, Tensor right_record, int right_format, "
       "bool accumulate, bool fast_accumulation=False, "
-      "int left_grain=0, int right_grain=0, SymInt? depth=None) -> ()");
+      "int left_grain=0, int right_grain=0, SymInt? depth=None, bool free_scales=False) -> ()");
 }
 
 }  // namespace tfp8::ops

@@ -116,6 +116,9 @@ def test_each_skipped_layer_is_listed_with_its_reason():
             "lazy": nn.LazyLinear(4),
             "wide": nn.Linear(4, 4).double(),
             "moe": nn.ModuleDict({"gate": nn.Linear(4, 2), "experts": nn.Linear(4, 4)}),
+            "deep": nn.ModuleDict({"gate": nn.Sequential(nn.Linear(4, 2)), "experts": nn.ReLU()}),
+            "mamba": nn.ModuleDict({"x_proj": nn.Linear(4, 4), "dt_proj": nn.Linear(4, 4)}),
+            "doge": nn.ModuleDict({"dt_proj": nn.Linear(4, 4)}),
             "lora_A": nn.Linear(4, 2),
             "chosen": nn.Linear(4, 4),
             "norm": nn.LayerNorm(4, elementwise_affine=False),
@@ -130,6 +133,8 @@ def test_each_skipped_layer_is_listed_with_its_reason():
         "lazy": "not known",
         "wide": "float64",
         "moe.gate": "router",
+        "deep.gate.0": "router",
+        "mamba.x_proj": "Mamba",
         "lora_A": "LoRA",
         "chosen": "skip",
     }
@@ -137,6 +142,7 @@ def test_each_skipped_layer_is_listed_with_its_reason():
     assert [name for name, m in model.named_modules() if isinstance(m, te.Linear)] == [
         "big",
         "moe.experts",
+        "doge.dt_proj",
     ]
 
 

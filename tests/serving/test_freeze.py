@@ -11,14 +11,17 @@ import safetensors.torch
 import seeds
 import torch
 import torch.distributed as dist
-from oracle import BLOCK, E4M3, E5M2, TILE, through_blocks, through_fp8
+from oracle import BLOCK, E4M3, E5M2, MICRO, ROW, TILE, through_blocks, through_fp8
 from ranks import run_ranks
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 import transformer_fp8 as te
 
 BLOCKS = te.Float8BlockScaling()
+ROWS, _, MX = models.FINE
 recipes = pytest.mark.parametrize("recipe", [models.CURRENT, models.DELAYED, BLOCKS], ids=repr)
+every_kind = pytest.mark.parametrize("recipe", [models.DELAYED, *models.FINE], ids=repr)
 
 
 def stored(model):
@@ -55,6 +58,32 @@ def test_output_and_gradients_use_the_stored_bytes(backend, recipe, tokens, shap
     assert list(layer.state_dict()) == ["weight", "bias"]
 
 
+@pytest.mark.parametrize(
+    ("recipe", "grain"),
+    [(ROWS, ROW), (te.Float8BlockScaling(w_block_scaling_dim=1), BLOCK), (MX, MICRO)],
+    ids=repr,
+)
+@pytest.mark.parametrize("flipped", [False, True])
+def test_scales_along_a_row_follow_the_outputs(recipe, grain, flipped):
+    layer = Conv1D(133, 150) if flipped else nn.Linear(150, 133)
+    as_rows = (lambda w: w.t()) if flipped else (lambda w: w)
+    first, second = (torch.randn(133, 150) * 4 ** torch.randn(133, 1) for _ in range(2))
+    first[5] = 0
+    as_rows(layer.weight.data).copy_(first)
+    te.freeze(layer, recipe)
+    for weight in (first, second):
+        if weight is second:
+            layer.weight.data = as_rows(second)
+        expected = through_blocks(weight, E4M3, grain)
+        input = torch.randn(9, 150, requires_grad=True)
+        output = layer(input)
+        oracle.assert_product(output, through_blocks(input, E4M3, grain), expected.t(), layer.bias)
+        output.sum().backward()
+        assert oracle.relative_error(input.grad, expected.sum(0).expand(9, -1)) < 1e-6
+        layer.load_state_dict({k: v.clone() for k, v in layer.state_dict(keep_vars=True).items()})
+        assert torch.equal(as_rows(layer.weight), expected.float())
+
+
 @recipes
 def test_on_cuda_a_call_casts_only_its_input(recipe):
     layer = te.freeze(te.Linear(512, 128, dtype=torch.bfloat16), recipe)
@@ -63,7 +92,7 @@ def test_on_cuda_a_call_casts_only_its_input(recipe):
         assert (counts.kernels, counts.products) == (1 if recipe is BLOCKS else 2, 1)
 
 
-@recipes
+@every_kind
 def test_weights_take_half_of_bf16_and_go_one_at_a_time(recipe):
     model = te.convert(nn.Sequential(*(nn.Linear(256, 384, False) for _ in range(3))).bfloat16())
     before, gone = sum(p.nbytes for p in model.parameters()), []
@@ -74,7 +103,7 @@ def test_weights_take_half_of_bf16_and_go_one_at_a_time(recipe):
     assert gone == [2, 4, 6]
 
 
-@recipes
+@every_kind
 @pytest.mark.parametrize("name", ["llama", "gpt2", "t5"])
 def test_a_frozen_model_equals_the_converted_one_and_generates(name, recipe):
     converted = te.convert(models.tiny(name), recipe).eval()
@@ -85,7 +114,7 @@ def test_a_frozen_model_equals_the_converted_one_and_generates(name, recipe):
     assert list(te.revert(frozen).state_dict()) == list(converted.state_dict())
 
 
-@recipes
+@every_kind
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_round_trips_keep_the_bytes(name, recipe):
     model = te.freeze(models.tiny(name), recipe)
@@ -110,26 +139,6 @@ def test_plain_and_frozen_checkpoints_load_into_either_kind():
     trainable = te.convert(models.tiny(seed=1))
     trainable.load_state_dict(frozen.state_dict())
     assert_same(trainable.state_dict(), te.revert(frozen).state_dict())
-
-
-@pytest.mark.parametrize(
-    ("scale", "message"),
-    [
-        (None, "without 'weight_scale_inv'"),
-        (torch.ones(3, 3), r"\(3, 3\)"),
-        (torch.tensor(torch.nan), "nan"),
-        (torch.tensor([[1.0, 3.0]]), "3.0.*powers of two"),
-    ],
-)
-@pytest.mark.parametrize("is_frozen", [False, True])
-def test_bytes_without_a_sound_scale_raise_and_change_nothing(scale, message, is_frozen):
-    layer = te.Linear(200, 8, bias=False)
-    before = copy.deepcopy((te.freeze(layer) if is_frozen else layer).state_dict())
-    state = {"weight": torch.ones(8, 200, dtype=torch.int8)}
-    state |= {} if scale is None else {"weight_scale_inv": scale}
-    with pytest.raises(RuntimeError, match=message):
-        layer.load_state_dict(state, strict=False)
-    assert_same(layer.state_dict(), before)
 
 
 def test_the_first_format_still_loads():
@@ -183,7 +192,7 @@ def test_fp8_model_init_gives_the_storage_of_freeze(backend, recipe):
     assert not torch.equal(stored(layer.layernorm_mlp)["fc1_weight"], before["fc1_weight"])
 
 
-@pytest.mark.parametrize("recipe", [models.CURRENT, BLOCKS], ids=repr)
+@every_kind
 def test_it_compiles_whole(recipe):
     model, input = te.freeze(models.tiny(), recipe).model.layers[0].mlp, torch.randn(5, 32)
     torch.compiler.reset()
@@ -195,8 +204,6 @@ def test_it_compiles_whole(recipe):
 
 
 def test_what_cannot_be_frozen_says_why():
-    with pytest.raises(ValueError, match=r"Float8RowwiseScaling.*Float8BlockScaling"):
-        te.freeze(te.convert(models.tiny(), models.FINE[0]))
     layer = te.freeze(te.Linear(8, 8))
     with pytest.raises(ValueError, match="per-tensor"), te.fp8_autocast(fp8_recipe=BLOCKS):
         layer(torch.ones(8))

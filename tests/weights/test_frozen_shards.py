@@ -22,6 +22,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import transformer_fp8 as te
 
 BLOCKS = te.Float8BlockScaling()
+ROWS, _, MX = models.FINE
 recipes = pytest.mark.parametrize("recipe", [models.CURRENT, BLOCKS], ids=repr)
 
 
@@ -75,7 +76,7 @@ def _fsdp2(rank, recipe):
     assert_same_weights(model, expected)
 
 
-@recipes
+@pytest.mark.parametrize("recipe", [models.CURRENT, *models.FINE], ids=repr)
 def test_fsdp2_keeps_the_bytes_of_uneven_and_empty_shards(recipe):
     run_ranks(2, _fsdp2, recipe)
 
@@ -107,6 +108,8 @@ def _tensor_parallel(rank, recipe, hidden, dp):
         (BLOCKS, 64, 1, False),
         (BLOCKS, 512, 2, False),
         (BLOCKS, 192, 1, True),
+        (ROWS, 50, 1, False),
+        (MX, 128, 1, False),
     ],
     ids=str,
 )

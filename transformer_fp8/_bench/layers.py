@@ -195,8 +195,12 @@ def decode(machine: Machine) -> Iterator[Case]:
     first = nn.Linear(width, outputs, False, dtype=torch.bfloat16)
     stock = nn.ModuleList(copy.deepcopy(first) for _ in range(8))
     stored: dict[str, Any] = {"BF16": lambda: stock}
-    for name in ("current", "block"):
+    for name in ("current", "row", "block", "mx"):
         model = te.freeze(copy.deepcopy(stock), RECIPES[name])
+        if name in ("row", "block"):
+            # As in published checkpoints, the scales are not powers of two.
+            scales = {key: 0.9 * scale for key, scale in model.named_buffers()}
+            model.load_state_dict(model.state_dict() | scales)
         stored[f"frozen, {name}"] = partial(_given, model)
     if rivals.installed("torchao"):
         stored["torchao"] = lambda: rivals.torchao_inference(copy.deepcopy(stock))

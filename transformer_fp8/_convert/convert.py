@@ -8,12 +8,14 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from transformer_fp8._convert import classes, gathering, record, selection
+from transformer_fp8._convert import adoption, gathering, record, selection
 from transformer_fp8._convert.integration import integrations
 from transformer_fp8._convert.summary import summary
+from transformer_fp8._convert.swap import restore, swap
 from transformer_fp8._core.groups import group_name
+from transformer_fp8._core.specs import Grain
 from transformer_fp8._core.warnings import warn
-from transformer_fp8._modules.base import Fp8Module
+from transformer_fp8._weights import encoding
 from transformer_fp8._weights.store import store_of
 from transformer_fp8.recipe import DelayedScaling, Float8CurrentScaling, Recipe, _check_recipe
 
@@ -52,13 +54,23 @@ def convert(
     blocks take fused paths, and `summary` says where they cannot; `fuse=False` changes only the
     linear layers.
     `fp8_all_gather=True`, before the first forward pass, makes FSDP2 send the weights as FP8.
+
+    Layers that transformers has loaded in FP8 become frozen ones around the same bytes, and the
+    layers that were published wide beside them are left alone.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"convert takes an nn.Module, not {model!r}")
     group = group_name(fp8_group)
     layers = list(selection.linear_layers(model))
-    recipes = _recipes(recipe, group, layers)
+    asked = _asked_recipes(recipe, layers)
     skipped = _skipped(skip, layers)
+    default = _default_recipe(recipe, group, asked)
+    if _adopt(model, asked, skipped, fp8_all_gather):
+        layers = list(selection.linear_layers(model))
+    layers = [
+        (name, m, record.LEFT_WIDE if record.of(m).left_wide else why) for name, m, why in layers
+    ]
+    recipes = {id(m): asked.get(id(m)) or _fitting_recipe(m, default) for _, m, _ in layers}
     chosen = {name: m for name, m, reason in layers if reason is None and id(m) not in skipped}
     for name, module, _ in layers:
         store_of(module).check_release(module, name)
@@ -69,12 +81,10 @@ def convert(
     for name, module, reason in layers:
         record.update(module, skipped=id(module) in skipped)
         if id(module) in skipped:
-            _restore(module)
+            restore(module)
         elif reason is None:
             own = recipes[id(module)]
-            _swap(name, module)._precision.configure(
-                own, group if own.delayed() else None, fp8_eval
-            )
+            swap(name, module)._precision.configure(own, group if own.delayed() else None, fp8_eval)
     gathering.apply(model, chosen if fp8_all_gather else {})
     for module in model.modules():
         for kind, switch in _FAST_PATH_SWITCHES:
@@ -85,7 +95,8 @@ def convert(
     for integration in integrations:
         integration.converted(model, fuse, fp8_eval)
 
-    if not skipped and (share := summary(model).fp8_share) < _FEW_WEIGHTS:
+    by_choice = skipped or any(reason is record.LEFT_WIDE for _, _, reason in layers)
+    if not by_choice and (share := summary(model).fp8_share) < _FEW_WEIGHTS:
         warn(
             f"convert reached only {share:.0%} of the weights. "
             "print(transformer_fp8.summary(model)) says why."
@@ -100,7 +111,7 @@ def revert(model: Model) -> Model:
     for integration in integrations:
         integration.reverting(model)
     for module in model.modules():
-        _restore(module)
+        restore(module)
         if (switch := record.of(module).switch) is not None:
             setattr(module, *switch)
         record.clear(module)
@@ -130,42 +141,50 @@ def _skipped(skip: Skip, layers: Layers) -> set[int]:
     return found
 
 
-def _recipes(given: Any, group: str | None, layers: Layers) -> dict[int, Recipe]:
-    default: Recipe = Float8CurrentScaling() if group is None else DelayedScaling()
+def _asked_recipes(given: Any, layers: Layers) -> dict[int, Recipe | None]:
     if not isinstance(given, Mapping):
         _check_recipe(given, "recipe")
-        given, default = {}, given or default
-    chosen = {id(module): default for _, module, _ in layers}
+        return {id(module): given for _, module, _ in layers}
+    asked: dict[int, Recipe | None] = {id(module): None for _, module, _ in layers}
     for glob, recipe in reversed(list(given.items())):
         _check_recipe(recipe, f"recipe[{glob!r}]")
-        chosen |= dict.fromkeys(_covered(glob, layers, "recipe"), recipe or default)
-    if group is not None and not any(recipe.delayed() for recipe in chosen.values() or [default]):
-        raise ValueError(f"fp8_group has no effect on {given or default}, which reduces no amax")
-    return chosen
+        asked |= dict.fromkeys(_covered(glob, layers, "recipe"), recipe)
+    return asked
 
 
-def _swap(name: str, module: Any) -> Fp8Module:
-    if not isinstance(module, Fp8Module):
-        stock: Any = type(module)
-        ours: Any = selection.fp8_class(module)
-        classes.set_class(module, classes.combined(stock, ours))
-        record.update(module, converted=True, stock=stock, ours=ours)
-        module._start(None, name)
-    elif not record.of(module).converted:
-        record.update(module, converted=True, earlier_recipe=module.recipe)
-    swapped: Fp8Module = module
-    return swapped
+def _default_recipe(given: Any, group: str | None, asked: dict[int, Recipe | None]) -> Recipe:
+    if group is None:
+        return Float8CurrentScaling()
+    recipes = list(asked.values()) or [None if isinstance(given, Mapping) else given]
+    if not any(recipe is None or recipe.delayed() for recipe in recipes):
+        raise ValueError(f"fp8_group has no effect on {given}, which reduces no amax")
+    return DelayedScaling()
 
 
-def _restore(module: Any) -> None:
-    store_of(module).release(module)
-    done = record.of(module)
-    if not done.converted:
-        return
-    record.update(module, converted=False, stock=None, ours=None, earlier_recipe=None)
-    if done.stock is None:
-        module._precision.configure(done.earlier_recipe, None, fp8_eval=True)
-        return
-    module._stop()
-    swapped = classes.combined(done.stock, done.ours)
-    classes.set_class(module, classes.without(type(module), swapped, done.stock))
+def _fitting_recipe(module: Any, default: Recipe) -> Recipe:
+    """A layer frozen with finer scales keeps its own, unless `fp8_group` asks otherwise."""
+    if default.delayed() or not store_of(module).rounded:
+        return default
+    return default if encoding.stored_spec(module.recipe).grain is Grain.TENSOR else module.recipe
+
+
+def _adopt(
+    model: nn.Module, asked: dict[int, Recipe | None], skipped: set[int], fp8_all_gather: bool
+) -> bool:
+    """Freezes the layers that another library holds in FP8. Nothing changes unless all can be."""
+    published = [each for integration in integrations for each in integration.published(model)]
+    if not published:
+        return False
+    if fp8_all_gather:
+        raise ValueError(f"'{published[0].key}' is in FP8, and fp8_all_gather=True is for training")
+    for each in published:
+        if id(each.layer) not in skipped:
+            adoption.check_recipe(each.layer, each.key, each.scale, asked[id(each.layer)])
+    for integration in integrations:
+        integration.adopting(model)
+    if widened := adoption.adopt(model, published, asked, skipped):
+        adoption.warn_of_widening(widened)
+    adoption.leave_others_wide(model)
+    for integration in integrations:
+        integration.frozen(model)
+    return True

@@ -14,22 +14,22 @@ from transformer_fp8._convert.convert import Model, convert
 from transformer_fp8._convert.integration import integrations
 from transformer_fp8._core.warnings import warn
 from transformer_fp8._modules.base import Fp8Module
-from transformer_fp8._weights import encoding, frozen
+from transformer_fp8._weights import freezing
 from transformer_fp8.recipe import Recipe, _check_recipe
 
 
 def freeze(model: Model, recipe: Recipe | None = None) -> Model:
     """Keeps the FP8 layers' weights only in FP8, in place, and returns the model.
 
-    A model with no such layer is converted first. `Float8BlockScaling` gives 128 x 128 scales and
-    the per-tensor recipes one scale; by default each layer follows its own recipe. Gradients still
-    reach inputs and biases. `revert` widens the weights again.
+    A model with no such layer is converted first. The recipe decides the scales, and by default
+    each layer follows its own. Layers that transformers has loaded in FP8 keep their bytes.
+    Gradients still reach inputs and biases. `revert` widens the weights again.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"freeze takes an nn.Module, not {model!r}")
     _check_recipe(recipe, "recipe")
-    encoding.stored_spec(recipe)
-    if not any(isinstance(module, Fp8Module) for module in model.modules()):
+    is_converted = any(isinstance(module, Fp8Module) for module in model.modules())
+    if not is_converted or any(integration.has_published(model) for integration in integrations):
         convert(model, recipe)
     layers = {name: m for name, m in model.named_modules() if isinstance(m, Fp8Module)}
     for name, layer in layers.items():
@@ -44,7 +44,7 @@ def freeze(model: Model, recipe: Recipe | None = None) -> Model:
             group = precision.group if recipe.delayed() else None
             precision.configure(recipe, group, precision.fp8_eval)
         if name not in tied:
-            frozen.freeze(layer, layer.recipe)
+            freezing.freeze(layer, layer.recipe)
     record.update(model, root=record.Root(model))
     for integration in integrations:
         integration.frozen(model)
@@ -58,7 +58,7 @@ def _weights(layer: Fp8Module) -> list[Any]:
 
 
 def _check(name: str, layer: Fp8Module, recipe: Recipe | None) -> None:
-    frozen.check_freezable(layer, name, recipe)
+    freezing.check_freezable(layer, name, recipe)
     if not layer._store.rounded and getattr(getattr(layer, "_hf_hook", None), "offload", False):
         raise ValueError(f"{name} is offloaded: freeze before dispatching the model")
 
@@ -80,8 +80,7 @@ def fp8_model_init(
             "preserve_high_precision_init_val=True is not implemented: frozen weights do not train"
         )
     _check_recipe(recipe, "recipe")
-    encoding.stored_spec(recipe)
-    building = frozen.building
+    building = freezing.building
     outer = building.enabled, building.recipe
     building.enabled, building.recipe = enabled, recipe
     try:

@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from transformer_fp8._modules.base import Fp8Module
+
+
+class Published(NamedTuple):
+    """A linear layer whose weight somebody else has rounded to FP8."""
+
+    layer: Any
+    key: str  # for errors
+    data: Tensor
+    scale: Tensor  # in any form that checkpoints have
+    dtype: torch.dtype  # that the layer should show
 
 
 class Integration(Protocol):
@@ -18,6 +29,14 @@ class Integration(Protocol):
 
     def kept_wide(self, model: nn.Module) -> set[int]:
         """The ids of the modules that the model's class wants in FP32."""
+
+    def has_published(self, model: nn.Module) -> bool: ...
+
+    def published(self, model: nn.Module) -> list[Published]:
+        """The layers that the library holds in FP8. Raises if any cannot be adopted."""
+
+    def adopting(self, model: nn.Module) -> None:
+        """Makes those layers stock ones, whose weights are then replaced."""
 
     def converted(self, model: nn.Module, fuse: bool, fp8_eval: bool) -> None: ...
 

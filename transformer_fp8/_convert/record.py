@@ -6,12 +6,14 @@ import dataclasses
 import weakref
 from typing import Any
 
+import torch
 from torch import nn
 
 from transformer_fp8._core.models import note_model
 from transformer_fp8.recipe import Recipe
 
 _KEY = "_fp8_record"
+LEFT_WIDE = "the checkpoint keeps it wide"
 
 
 class Root:
@@ -36,6 +38,8 @@ class Record:
     ours: Any = None
     earlier_recipe: Recipe | None = None
     skipped: bool = False
+    left_wide: bool = False  # beside layers that were published in FP8
+    origin: tuple[str, str, torch.dtype] | None = None  # the file and key that it was rounded from
     # On a module with a fast path that we turned off: the attribute, and its old value.
     switch: tuple[str, Any] | None = None
     # On a module with a fused path. One with no `family` only shares the class of those that do.

@@ -19,6 +19,12 @@ HEAD = "output or classifier head"
 _HEAD_NAMES = {"lm_head", "embed_out", "classifier", "score", "qa_outputs", "seq_relationship"}
 _TOP_LEVEL_HEAD_NAMES = {"head", "output"}
 _GATE_NAMES = {"gate", "shared_expert_gate"}
+# By the parent's class: the children whose weights its forward rescales or clamps in place.
+_REWRITTEN = {
+    "RwkvSelfAttention": "output",
+    "RwkvFeedForward": "value",
+    "Gemma3nTextAltUp": "prediction_coefs",
+}
 _CONVERTIBLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -42,12 +48,13 @@ def linear_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str | None
     """Each layer's name, the layer, and the reason to leave it alone, if there is one."""
     modules = dict(model.named_modules())
     heads = _output_weights(model)
+    routers = _router_parts(model)
     wide = {key for integration in integrations for key in integration.kept_wide(model)}
     for path, module in modules.items():
         if isinstance(module, Fp8Module) or stock_base(module) is not None:
             parent = modules.get(path.rpartition(".")[0]) if path else None
             name = plain_name(path)
-            reason = _obstacle(module, parent) or _role(name, module, parent, heads)
+            reason = _obstacle(module, parent) or _role(name, module, heads, routers)
             if reason is None and id(module) in wide and not isinstance(module, Fp8Module):
                 reason = "the model keeps it in FP32"
             yield name, module, reason
@@ -64,6 +71,17 @@ def _output_weights(model: nn.Module) -> set[int]:
     return weights
 
 
+def _router_parts(model: nn.Module) -> set[int]:
+    """A gate beside experts may be one layer, or a module that holds several."""
+    return {
+        id(part)
+        for block in model.modules()
+        for name, gate in block.named_children()
+        if name in _GATE_NAMES and hasattr(block, "experts")
+        for part in gate.modules()
+    }
+
+
 def _obstacle(module: Any, parent: nn.Module | None) -> str | None:
     if isinstance(module, Fp8Module):
         return None
@@ -75,8 +93,11 @@ def _obstacle(module: Any, parent: nn.Module | None) -> str | None:
         return "its forward was replaced on the instance"
     if isinstance(parent, nn.MultiheadAttention):
         return "nn.MultiheadAttention reads its weight without calling it"
-    if hasattr(parent, "dt_proj") and module is not getattr(parent, "in_proj", None):
+    is_mamba = hasattr(parent, "dt_proj") and hasattr(parent, "x_proj")
+    if is_mamba and module is not getattr(parent, "in_proj", None):
         return "Mamba reads its weight without calling it"
+    if _is_rewritten(module, parent):
+        return "the model rewrites its weight as it runs"
     if parametrize.is_parametrized(module):
         return "its weight is parametrized"
     if nn.parameter.is_lazy(module.weight):
@@ -86,11 +107,16 @@ def _obstacle(module: Any, parent: nn.Module | None) -> str | None:
     return None
 
 
-def _role(name: str, module: nn.Module, parent: nn.Module | None, heads: set[int]) -> str | None:
+def _is_rewritten(module: nn.Module, parent: nn.Module | None) -> bool:
+    name = _REWRITTEN.get(type(parent).__name__)
+    return name is not None and getattr(parent, name, None) is module
+
+
+def _role(name: str, module: nn.Module, heads: set[int], routers: set[int]) -> str | None:
     parts = name.split(".")
     if any(part.startswith("lora_") for part in parts):
         return "LoRA adapter"
-    if "router" in parts or (parts[-1] in _GATE_NAMES and hasattr(parent, "experts")):
+    if "router" in parts or id(module) in routers:
         return "MoE router"
     tied = any(id(parameter) in heads for parameter in module.parameters(recurse=False))
     if tied or _HEAD_NAMES.intersection(parts) or name in _TOP_LEVEL_HEAD_NAMES:

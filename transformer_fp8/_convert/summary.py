@@ -70,6 +70,7 @@ def _matrices(module: nn.Module) -> list[nn.Parameter]:
 
 def _status(module: nn.Module, reason: str | None, others_ran: bool) -> tuple[bool, str]:
     if not isinstance(module, Fp8Module):
+        reason = record.LEFT_WIDE if record.of(module).left_wide else reason
         return False, "in skip" if record.of(module).skipped else reason or "not converted"
     precision = module._precision
     if precision.recipe is None:

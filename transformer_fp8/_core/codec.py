@@ -26,6 +26,8 @@ from transformer_fp8._core.specs import (
     Split,
 )
 
+_WEIGHT_POWER_OF_TWO = 7  # in a plan: the last field of the second rule
+
 
 def rule(spec: CastSpec) -> tuple[int, ...]:
     """The `rule` argument of a cast."""
@@ -66,6 +68,8 @@ def product_arguments(
         if cast.transposed is not None:
             weight_cast += [cast.transposed.data, cast.transposed.scales]
     fields = (*plan.encoded, int(recording), int(overwrite_main_grad))
+    if cast is not None and cast.free_scales:
+        fields = (*fields[:_WEIGHT_POWER_OF_TWO], 0, *fields[_WEIGHT_POWER_OF_TWO + 1 :])
     return fields, weights, biases, records + tallies, weight_cast, main_grad
 
 

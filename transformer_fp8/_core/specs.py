@@ -114,6 +114,7 @@ class CastWeight(NamedTuple):
 
     forward: Operand
     transposed: Operand | None = None
+    free_scales: bool = False  # its fine scales may be other than powers of two
 
 
 class Norm(NamedTuple):

@@ -175,13 +175,24 @@ def saved_tensor_names(module: nn.Module) -> list[str]:
     """The module's own parameters and persistent buffers."""
     return [
         name
-        for name, tensor in (module._parameters | module._buffers).items()
+        for name, tensor in {**module._parameters, **module._buffers}.items()
         if tensor is not None and name not in module._non_persistent_buffers_set
     ]
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return list(module._forward_hooks.values())
+
+
+def remove_forward_pre_hooks(module: nn.Module, unwanted: Callable[[Any], bool]) -> None:
+    for key in [key for key, hook in module._forward_pre_hooks.items() if unwanted(hook)]:
+        del module._forward_pre_hooks[key]
+        module._forward_pre_hooks_with_kwargs.pop(key, None)
+
+
+def own_parameters(module: nn.Module) -> Any:
+    """The table itself, which some libraries replace with one of their own."""
+    return module._parameters
 
 
 def state_dict_pre_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:

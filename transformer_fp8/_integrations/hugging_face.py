@@ -6,7 +6,9 @@ import sys
 
 from torch import nn
 
+from transformer_fp8._convert.integration import Published
 from transformer_fp8._integrations import fp32_modules, pretrained
+from transformer_fp8._integrations.checkpoints import loaded
 from transformer_fp8._integrations.fusion import apply
 from transformer_fp8._modules.base import Fp8Module
 
@@ -23,6 +25,15 @@ class HuggingFace:
 
     def kept_wide(self, model: nn.Module) -> set[int]:
         return fp32_modules.kept_in_fp32(model)
+
+    def has_published(self, model: nn.Module) -> bool:
+        return loaded.has_fp8_layers(model)
+
+    def published(self, model: nn.Module) -> list[Published]:
+        return loaded.published(model)
+
+    def adopting(self, model: nn.Module) -> None:
+        loaded.strip(model)
 
     def converted(self, model: nn.Module, fuse: bool, fp8_eval: bool) -> None:
         if fuse:

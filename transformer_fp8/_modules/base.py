@@ -14,7 +14,7 @@ from transformer_fp8._delayed import meta, saving
 from transformer_fp8._delayed.state import DelayedState
 from transformer_fp8._modules import parents, pickling
 from transformer_fp8._precision.layer import Call, LayerPrecision
-from transformer_fp8._weights import frozen
+from transformer_fp8._weights import freezing
 from transformer_fp8._weights.store import PlainStore, store_of
 from transformer_fp8.recipe import Recipe, _check_recipe
 
@@ -49,9 +49,9 @@ class Fp8Module(TeModule):
 
     def _finish_building(self, recipe: Recipe | None, name: str | None) -> None:
         self._start(recipe, name)
-        if frozen.building.enabled:
-            frozen.check_freezable(self, name or type(self).__name__, None)
-            frozen.freeze(self, recipe or frozen.building.recipe, at_construction=True)
+        if freezing.building.enabled:
+            freezing.check_freezable(self, name or type(self).__name__, None)
+            freezing.freeze(self, recipe or freezing.building.recipe, at_construction=True)
 
     def _start(self, recipe: Recipe | None, name: str | None) -> None:
         _check_recipe(recipe, "recipe")

@@ -6,6 +6,7 @@ The bytes are held as int8: unlike float8, no library widens that in passing.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,21 +15,18 @@ from torch import Tensor
 
 from transformer_fp8._core import codec
 from transformer_fp8._core.extension import ops
-from transformer_fp8._core.specs import BLOCK_SIDE, SCALE_INV, CastSpec, Grain
+from transformer_fp8._core.specs import SCALE_INV, CastSpec, Grain
+from transformer_fp8._weights.layouts import WHOLE, Layout, blocks_in, layout_of
 from transformer_fp8.recipe import Recipe
 
 BYTE_DTYPES = (torch.int8, torch.uint8, torch.float8_e4m3fn)
 _CODE_OF_ONE = 0x38
+_ALIGNMENT = 16  # that the kernels need of an operand
 
 
 def stored_spec(recipe: Recipe | None) -> CastSpec:
     """How a weight is frozen for this recipe: at its own amax, with no margin."""
     spec = CastSpec() if recipe is None else recipe._plan.weight
-    if spec.grain not in (Grain.TENSOR, Grain.TILE):
-        raise ValueError(
-            f"{recipe} scales a weight differently for each product, so it cannot be stored. "
-            "Pass Float8BlockScaling() or Float8CurrentScaling()."
-        )
     return CastSpec(grain=spec.grain, power_of_two=spec.power_of_two)
 
 
@@ -38,50 +36,82 @@ def token_for(codes: Tensor) -> int:
     return codes.data_ptr() | 1 << 62
 
 
-def grain_of(scale_inv: Tensor) -> Grain:
-    return Grain.TILE if scale_inv.dim() else Grain.TENSOR
+def grain_of(scale_inv: Tensor, shape: Sequence[int]) -> Grain:
+    return layout_of(scale_inv, shape).grain
 
 
-def tiles_in(size: int) -> int:
-    return (size + BLOCK_SIDE - 1) // BLOCK_SIDE
+def shape_of(parts: Sequence[Tensor]) -> tuple[int, int]:
+    return sum(len(part) for part in parts), parts[0].shape[1]
 
 
 def stacked(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-def encode(parts: list[Tensor], spec: CastSpec) -> tuple[Tensor, Tensor]:
+def aligned(codes: Tensor) -> Tensor:
+    """A tensor that is mapped from a file may begin anywhere, and every product would copy it."""
+    has_address = type(codes) is Tensor and not codes.is_meta
+    return codes.clone() if has_address and codes.data_ptr() % _ALIGNMENT else codes
+
+
+def encode(parts: list[Tensor], spec: CastSpec, flipped: bool = False) -> tuple[Tensor, Tensor]:
     """The stacked parts as unpadded bytes, and their inverse scales."""
+    if flipped:
+        codes, scale_inv = encode([stacked(parts).t()], spec)
+        return codes.t(), scale_inv.t().contiguous()
     parts = [
         part.detach().float() if part.dtype == torch.float64 else part.detach() for part in parts
     ]
-    rows, cols = sum(len(part) for part in parts), parts[0].shape[1]
+    rows, cols = shape_of(parts)
     data, scales, _ = codec.cast(parts, spec)
-    scale_inv = scales[:, : tiles_in(cols)] if spec.grain is Grain.TILE else scales[SCALE_INV]
-    return data[:rows, :cols].contiguous().view(torch.int8), scale_inv.clone().contiguous()
+    codes = data[:rows, :cols].contiguous().view(torch.int8)
+    if spec.grain is Grain.TENSOR:
+        return codes, scales[SCALE_INV].clone()
+    by_rows = ops.scale_grid(data, scales, spec.grain.value, rows, cols)
+    if spec.grain is Grain.MICRO:
+        return codes, by_rows.to(torch.float8_e8m0fnu).view(torch.uint8)
+    rows_each, _ = Layout(spec.grain).block()
+    return codes, by_rows[::rows_each].clone(memory_format=torch.contiguous_format)
 
 
-def decode(codes: Tensor, scale_inv: Tensor, origin: tuple[int, int] = (0, 0)) -> Tensor:
-    """In FP32. `origin` is where `codes` begins in the weight that the scales belong to."""
-    (rows, cols), (top, left) = codes.shape, (0, 0)
-    if scale_inv.dim():
-        (tile_row, top), (tile_col, left) = (divmod(at, BLOCK_SIDE) for at in origin)
-        grid = scale_inv[tile_row:, tile_col:]
-        # A shard's padding may lie beyond the last tile. A negative pad cuts.
-        spare = tiles_in(left + cols) - grid.shape[1], tiles_in(top + rows) - grid.shape[0]
-        scale_inv = F.pad(grid, (0, spare[0], 0, spare[1]), value=1)
+def decode(
+    codes: Tensor, scale_inv: Tensor, layout: Layout | None = None, origin: tuple[int, int] = (0, 0)
+) -> Tensor:
+    """In FP32. A part of a weight needs the weight's `layout`, and its `origin` there."""
+    if layout is not None and layout.flipped:
+        return decode(codes.t(), scale_inv.t(), Layout(layout.grain), (origin[1], origin[0])).t()
+    top = left = 0
+    if layout is not None and layout.grain is not Grain.TENSOR:
+        (rows, cols), (height, width) = codes.shape, layout.block()
+        first_row, top = divmod(origin[0], height)
+        first_col, left = (0, 0) if width == WHOLE else divmod(origin[1], width)
+        grid = scale_inv[first_row:, first_col:]
+        # A shard's padding may lie beyond the last scale. A negative pad cuts.
+        spare_rows = blocks_in(top + rows, height) - grid.shape[0]
+        spare_cols = blocks_in(left + cols, width) - grid.shape[1]
+        scale_inv = F.pad(grid, (0, spare_cols, 0, spare_rows), value=1)
         codes = F.pad(codes, (left, 0, top, 0)) if top or left else codes
     values: Tensor = ops.dequantize_stored(codes, scale_inv)
     return values[top:, left:]
 
 
-def encode_exactly(values: Tensor, scale_inv: Tensor, origin: tuple[int, int]) -> Tensor | None:
-    """The bytes that `decode` turns into these values, if there are such."""
+def encode_with(
+    values: Tensor, scale_inv: Tensor, layout: Layout, origin: tuple[int, int] = (0, 0)
+) -> Tensor:
+    """The nearest bytes at these scales, for values that were decoded with them."""
     ones = torch.full_like(values, _CODE_OF_ONE, dtype=torch.int8)
-    codes = (values / decode(ones, scale_inv, origin)).to(torch.float8_e4m3fn).view(torch.int8)
-    if values.is_meta or torch.equal(decode(codes, scale_inv, origin).to(values.dtype), values):
-        return codes
-    return None
+    # An empty MX block has a scale of zero.
+    unscaled = torch.where(values == 0, values, values / decode(ones, scale_inv, layout, origin))
+    return unscaled.to(torch.float8_e4m3fn).view(torch.int8)
+
+
+def encode_exactly(
+    values: Tensor, scale_inv: Tensor, layout: Layout, origin: tuple[int, int]
+) -> Tensor | None:
+    """The bytes that `decode` turns into these values, if there are such."""
+    codes = encode_with(values, scale_inv, layout, origin)
+    decoded = decode(codes, scale_inv, layout, origin).to(values.dtype)
+    return codes if values.is_meta or torch.equal(decoded, values) else None
 
 
 def padded_shard(codes: Tensor, mesh: Any, whole_shape: torch.Size) -> Tensor:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from transformer_fp8._core.specs import BLOCK_SIDE, CastSpec, CastWeight, Grain, Operand, Precision
+from transformer_fp8._core.specs import CastSpec, CastWeight, Grain, Operand, Precision
 from transformer_fp8._core.torch_internals import (
     is_dtensor,
     local_tensor,
@@ -19,21 +18,12 @@ from transformer_fp8._core.torch_internals import (
 )
 from transformer_fp8._core.warnings import warn_once
 from transformer_fp8._precision.layer import Call
-from transformer_fp8._weights import encoding, frozen_shards, loading
+from transformer_fp8._weights import encoding, frozen_shards, layouts, loading
 from transformer_fp8._weights.frozen_tensor import Frame, FrozenWeight, no_gradient
-from transformer_fp8._weights.loading import scale_name
-from transformer_fp8._weights.store import Layer, Operands, PlainStore
-from transformer_fp8.recipe import Float8BlockScaling, Float8CurrentScaling, Recipe
-
-
-class _Building(threading.local):
-    """What the innermost `fp8_model_init` asks of new layers."""
-
-    enabled = False
-    recipe: Recipe | None = None
-
-
-building = _Building()
+from transformer_fp8._weights.layouts import Layout
+from transformer_fp8._weights.loading import Saved, scale_name
+from transformer_fp8._weights.store import Layer, Operands, PlainStore, store_of
+from transformer_fp8.recipe import Recipe
 
 
 class _Home(NamedTuple):
@@ -47,6 +37,8 @@ class _Home(NamedTuple):
     def show_scales(self, scale_inv: Tensor) -> None:
         if (layer := self.layer()) is not None and self.scale_name in layer._buffers:
             layer._buffers[self.scale_name] = scale_inv
+            if isinstance(store := store_of(layer), FrozenStore):
+                store.note_scales(layer)
 
 
 class FrozenStore(PlainStore):
@@ -60,49 +52,92 @@ class FrozenStore(PlainStore):
     stock_product = False
     rounded = True
 
-    def __init__(self, dtype: torch.dtype, trainable: set[str]) -> None:
+    def __init__(self, dtype: torch.dtype, trainable: set[str], grain: Grain) -> None:
         super().__init__()
         self.dtype = dtype
         self.trainable = trainable  # the parameters that had gradients before
+        self.grain = grain  # a small weight's scales may fit several
+        self.scale_dtype = torch.float32  # that the scales were published in
+        self.free_scales = False
         self.built_frozen = False
         self._as_bytes = False
         # Where this rank's part begins, under tensor parallelism.
         self._split_at: tuple[int, int] | None = None
 
+    @classmethod
+    def by_casting(cls, layer: Layer, spec: CastSpec) -> FrozenStore:
+        """Takes over a layer's ordinary weights."""
+        store = cls._for(layer, spec.grain)
+        for names in layer._weight_names():
+            parts = [getattr(layer, name) for name in names]
+            data, scale_inv = encoding.encode(parts, spec, layer._flipped)
+            pieces = data.split([len(part) for part in parts])
+            store._hold(layer, names, [p.clone() if names[1:] else p for p in pieces], scale_inv)
+        layer._store = store
+        return store
+
+    @classmethod
+    def around(cls, layer: Layer, saved: Saved) -> FrozenStore:
+        """Takes over a layer with one weight, which these bytes replace."""
+        like = Layout(encoding.stored_spec(layer.recipe).grain, layer._flipped)
+        grain = layouts.layout_of(saved.scale_inv, encoding.shape_of(saved.parts), like).grain
+        if layer.recipe is None or grain is not like.grain:
+            _take_recipe(layer, grain)
+        store = cls._for(layer, grain)
+        store.scale_dtype = saved.scale_dtype
+        store._hold(layer, ["weight"], saved.parts, saved.scale_inv)
+        layer._store = store
+        return store
+
+    @classmethod
+    def _for(cls, layer: Layer, grain: Grain) -> FrozenStore:
+        trainable = {name for name, p in layer.named_parameters(recurse=False) if p.requires_grad}
+        return cls(getattr(layer, layer._weight_names()[0][0]).dtype, trainable, grain)
+
     def operands(
         self, layer: Layer, call: Call, parts: list[Tensor], index: int, first: bool | None
     ) -> Operands:
         weight = parts[0]
-        if isinstance(weight, FrozenWeight) and torch.compiler.is_exporting():
+        if isinstance(weight, FrozenWeight) and _is_exporting():
             # A saved program holds each weight apart from its layer, and so as its values.
-            return super().operands(layer, call, [part.clone() for part in parts], index, None)
+            parts = [part.clone() for part in parts]
+            if not self.free_scales:
+                return super().operands(layer, call, parts, index, None)
+            # A fresh cast would choose other scales, and round them a second time.
+            scales = layer._buffers[self.scale_names(layer)[index]]
+            data = encoding.encode_with(encoding.stacked(parts), scales, weight.scale_layout)
+            parts = list(data.split([len(part) for part in parts]))
+            weight = parts[0]
         if isinstance(weight, FrozenWeight):
             if weight.requires_grad:
                 raise no_gradient(weight)
             codes = [part.codes for part in parts]  # type: ignore[attr-defined]
             scale_inv: Tensor | None = weight.scale_inv
+            stored = weight.scale_layout.grain
             if self._split_at is not None and weight.scale_inv.dim():
-                scale_inv = frozen_shards.own_tiles(weight)
+                scale_inv = frozen_shards.own_scales(weight)
         elif not weight.is_floating_point():
             codes, scale_inv = parts, layer._buffers[scale_name(layer._weight_names()[index])]
+            stored = self._layout(layer, parts, scale_inv).grain
         else:
             return super().operands(layer, call, parts, index, first)
         if scale_inv is None:
-            _warn_of_cut_tiles()
+            _warn_of_cut_blocks()
             return super().operands(layer, call, [weight.clone()], index, None)
 
-        plan, stored = call.plan, encoding.grain_of(scale_inv)
+        plan = call.plan
         in_fp8 = plan.forward is not Precision.HIGH or plan.input_grad is not Precision.HIGH
         if in_fp8 and plan.weight.grain is not stored:
             raise ValueError(
                 f"{call.recipe} cannot use a weight that was frozen with "
-                f"{'128 x 128' if stored is Grain.TILE else 'per-tensor'} scales"
+                f"{layouts.name_of(stored)} scales"
             )
         if self.built_frozen and torch.is_grad_enabled() and layer.training:
             _warn_of_no_training()
         if layer._flipped:
             codes, scale_inv = [codes[0].t()], scale_inv.t()
-        return Operands(codes, CastWeight(Operand(encoding.stacked(codes), scale_inv, plan.weight)))
+        operand = Operand(encoding.stacked(codes), scale_inv, plan.weight)
+        return Operands(codes, CastWeight(operand, None, self.free_scales))
 
     def dense(self, tensor: Tensor) -> Tensor:
         local = local_tensor(tensor)
@@ -113,22 +148,27 @@ class FrozenStore(PlainStore):
     def scale_names(self, layer: Layer) -> list[str]:
         return [scale_name(names) for names in layer._weight_names()]
 
-    def in_fp8(
-        self, layer: Layer, weight: Tensor, spec: CastSpec, whole: Callable[[Tensor], Tensor]
-    ) -> tuple[Tensor, Tensor]:
+    def stored(self, layer: Layer) -> tuple[Tensor, Tensor]:
+        """The bytes and scales of `weight`."""
         (codes,), scale_inv = self._bytes(layer, ["weight"])
-        codes = whole(codes)
-        if spec.grain is Grain.TILE:
-            return codes, scale_inv.expand([size // BLOCK_SIDE for size in codes.shape])
-        if scale_inv.dim() == 0:
-            return codes, scale_inv
-        # From one power of two to another, only values that become subnormal are rounded again.
-        return encoding.encode([encoding.decode(codes, scale_inv)], CastSpec(power_of_two=True))
+        return codes, scale_inv
+
+    def note_scales(self, layer: Layer) -> None:
+        """Whenever they change, since a call cannot wait for the device to look."""
+        held = [layer._buffers.get(name) for name in self.scale_names(layer)]
+        self.free_scales = any(each is not None and layouts.are_free(each) for each in held)
+
+    def _layout(self, layer: Layer, parts: list[Tensor], scale_inv: Tensor) -> Layout:
+        like = Layout(self.grain, layer._flipped)
+        return layouts.layout_of(scale_inv, encoding.shape_of(parts), like)
 
     def _spec(self, layer: Layer) -> CastSpec:
-        grain = encoding.grain_of(layer._buffers[self.scale_names(layer)[0]])
         power_of_two = layer.recipe is not None and layer.recipe._plan.weight.power_of_two
-        return CastSpec(grain=grain, power_of_two=power_of_two)
+        return CastSpec(grain=self.grain, power_of_two=power_of_two)
+
+    def _encoded(self, layer: Layer, parts: list[Tensor]) -> tuple[list[Tensor], Tensor]:
+        data, scale_inv = encoding.encode(parts, self._spec(layer), layer._flipped)
+        return list(data.split([len(part) for part in parts])), scale_inv
 
     def _bytes(self, layer: Layer, names: list[str]) -> tuple[list[Tensor], Tensor]:
         """One weight as it is saved, whatever the layer holds now."""
@@ -141,27 +181,40 @@ class FrozenStore(PlainStore):
         if not first.is_floating_point():
             return [part.detach() for part in parts], scale_inv
         if is_dtensor(parts[0]):
-            return [frozen_shards.as_bytes(parts[0], scale_inv)], scale_inv
-        data, scale_inv = encoding.encode(parts, self._spec(layer))
-        return list(data.split([len(part) for part in parts])), scale_inv
+            layout = self._layout(layer, parts, scale_inv)
+            return [frozen_shards.as_bytes(parts[0], scale_inv, layout)], scale_inv
+        return self._encoded(layer, parts)
 
     def _hold(self, layer: Layer, names: list[str], parts: list[Tensor], scale_inv: Tensor) -> None:
         """The inverse of `_bytes`."""
+        held = self._parameters(layer, names, parts, scale_inv)
+        layer._parameters.update(zip(names, held, strict=True))
+
+    def _parameters(
+        self, layer: Layer, names: list[str], parts: list[Tensor], scale_inv: Tensor
+    ) -> list[nn.Parameter]:
+        """It also gives the layer the scales."""
+        layout = self._layout(layer, parts, scale_inv)
         layer._buffers[scale_name(names)] = scale_inv
-        row = 0
-        for name, part in zip(names, parts, strict=True):
-            layer._parameters[name] = self._parameter(layer, part, scale_inv, row, names)
+        self.note_scales(layer)
+        held, row = [], 0
+        for part in parts:
+            held.append(self._parameter(layer, names, part, layout, row))
             row += len(part)
+        return held
 
     def _parameter(
-        self, layer: Layer, part: Tensor, scale_inv: Tensor, row: int, names: list[str]
+        self, layer: Layer, names: list[str], part: Tensor, layout: Layout, row: int
     ) -> nn.Parameter:
         codes = local_tensor(part).detach()
         if layer._flipped and not is_dtensor(part):
             codes = codes.t().contiguous().t()  # as the forward product reads it
+        if len(names) == 1 and not is_dtensor(part):
+            codes = encoding.aligned(codes)
         frame = Frame(
             codes if layer._flipped else codes.contiguous(),
-            scale_inv,
+            layer._buffers[scale_name(names)],
+            layout,
             origin=(row, 0),
             whole=len(names) == 1,
             power_of_two=self._spec(layer).power_of_two,
@@ -208,13 +261,13 @@ class FrozenStore(PlainStore):
             self.dtype = parameter.dtype
             if is_dtensor(parameter):
                 scale_inv = frozen_shards.scales_of_first_rank(scale_inv, parameter)
-                codes = frozen_shards.as_bytes(parameter, scale_inv)
+                layout = self._layout(layer, [parameter], scale_inv)
+                codes = frozen_shards.as_bytes(parameter, scale_inv, layout)
             else:
-                codes, scale_inv = encoding.encode([parameter], self._spec(layer))
+                (codes,), scale_inv = self._encoded(layer, [parameter])
         if is_dtensor(parameter):
             self._split_at = frozen_shards.origin_of(parameter)
-        layer._buffers[scale_name(names)] = scale_inv
-        return self._parameter(layer, codes, scale_inv, 0, names)
+        return self._parameters(layer, names, [codes], scale_inv)[0]
 
     def removing(self, layer: Layer, name: str) -> None:
         if any(name in names for names in layer._weight_names()):
@@ -228,6 +281,7 @@ class FrozenStore(PlainStore):
             for part in names if name == scale_name(names) else ():
                 if isinstance(weight := local_tensor(layer._parameters[part]), FrozenWeight):
                     weight.frame.scale_inv = layer._buffers[name]
+        self.note_scales(layer)
 
     @contextlib.contextmanager
     def converting(self, layer: Layer, convert: Callable[[Tensor], Tensor]) -> Iterator[None]:
@@ -250,7 +304,7 @@ class FrozenStore(PlainStore):
         try:
             yield
         finally:
-            _freeze(layer, spec).built_frozen = self.built_frozen
+            self.by_casting(layer, spec).built_frozen = self.built_frozen
 
     def save(self, layer: Layer, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for names in layer._weight_names():
@@ -265,15 +319,31 @@ class FrozenStore(PlainStore):
             if (stored := self._read(layer, names, state_dict, prefix)) is not None
         ]
         with self._as_int8_parameters(layer):
-            for names, (parts, scale_inv) in found:
-                _take_kind_of_scale(layer, scale_name(names), scale_inv)
+            for names, (parts, scale_inv, self.scale_dtype) in found:
+                scale_inv = self._take_kind_of_scale(layer, names, parts, scale_inv)
                 state_dict[prefix + scale_name(names)] = scale_inv
                 state_dict.update(zip([prefix + name for name in names], parts, strict=True))
             yield
 
+    def _take_kind_of_scale(
+        self, layer: Layer, names: list[str], parts: list[Tensor], scale_inv: Tensor
+    ) -> Tensor:
+        """The checkpoint's kind of scale wins, so that its bytes stay as they are."""
+        own = layer._buffers[scale_name(names)]
+        if self.grain is Grain.TENSOR and _is_one_free_scale(scale_inv):
+            # A weight with one scale may be exported with that scale in every block.
+            scale_inv = scale_inv[0, 0].clone()
+        if (grain := self._layout(layer, parts, scale_inv).grain) is not self.grain:
+            self.grain = grain
+            if layer.recipe is not None:
+                _take_recipe(layer, grain)
+        if (own.shape, own.dtype) != (scale_inv.shape, scale_inv.dtype):
+            layer._buffers[scale_name(names)] = torch.ones_like(scale_inv, device=own.device)
+        return scale_inv
+
     def _read(
         self, layer: Layer, names: list[str], state_dict: dict[str, Any], prefix: str
-    ) -> tuple[list[Tensor], Tensor] | None:
+    ) -> Saved | None:
         if (stored := loading.read_bytes(layer, names, state_dict, prefix)) is not None:
             return stored
         scale_key = prefix + scale_name(names)
@@ -281,7 +351,9 @@ class FrozenStore(PlainStore):
             return None
         parts = loading.read_parts(layer, names, state_dict, prefix)
         if scale_key in state_dict:
-            if (stored := loading.read_scaled_values(parts, state_dict, scale_key)) is not None:
+            if (
+                stored := loading.read_scaled_values(layer, parts, state_dict, scale_key)
+            ) is not None:
                 return stored
             key = prefix + names[0]
             raise ValueError(f"'{scale_key}' needs FP8 bytes, but '{key}' is {parts[0].dtype}")
@@ -292,9 +364,8 @@ class FrozenStore(PlainStore):
             )
         if _holds_values(layer, names, parts):
             # Measuring rounded values again could move the scale, and resuming would not be exact.
-            return self._bytes(layer, names)
-        data, scale_inv = encoding.encode([part.clone() for part in parts], self._spec(layer))
-        return list(data.split([len(part) for part in parts])), scale_inv
+            return Saved(*self._bytes(layer, names), self.scale_dtype)
+        return Saved(*self._encoded(layer, [part.clone() for part in parts]))
 
     def pickled(self, layer: Layer, state: dict[str, Any]) -> dict[str, Any]:
         parameters = state["_parameters"] = dict(state["_parameters"])
@@ -303,18 +374,30 @@ class FrozenStore(PlainStore):
             parts, buffers[scale_name(names)] = self._bytes(layer, names)
             for name, part in zip(names, parts, strict=True):
                 parameters[name] = nn.Parameter(part, requires_grad=False)
-        return {"dtype": self.dtype, "trainable": sorted(self.trainable)}
+        return {
+            "dtype": self.dtype,
+            "trainable": sorted(self.trainable),
+            "scales": self.grain.name,
+            "scale_dtype": self.scale_dtype,
+        }
 
     @classmethod
     def unpickled(cls, layer: Layer, fields: dict[str, Any]) -> PlainStore:
-        store = cls(fields["dtype"], set(fields["trainable"]))
+        # Format 1 named no kind of scale, and had two.
+        has_tiles = layer._buffers[scale_name(layer._weight_names()[0])].dim() > 0
+        grain = Grain[fields.get("scales", "TILE" if has_tiles else "TENSOR")]
+        store = cls(fields["dtype"], set(fields["trainable"]), grain)
+        store.scale_dtype = fields.get("scale_dtype", torch.float32)
         for names in layer._weight_names():
             store._hold(layer, names, *store._bytes(layer, names))
         return store
 
     def check_recipe(self, layer: Layer, name: str, recipe: Recipe) -> None:
-        if encoding.stored_spec(recipe).grain is not self._spec(layer).grain:
-            raise ValueError(f"{name} is already frozen, with other scales than {recipe} uses")
+        if encoding.stored_spec(recipe).grain is not self.grain:
+            raise ValueError(
+                f"{name} is already frozen, with {layouts.name_of(self.grain)} scales, which "
+                f"{recipe} cannot use"
+            )
 
     def release(self, layer: Layer) -> None:
         for names in layer._weight_names():
@@ -327,41 +410,8 @@ class FrozenStore(PlainStore):
         layer._store = PlainStore()
 
 
-def check_freezable(layer: Layer, name: str, recipe: Recipe | None) -> None:
-    encoding.stored_spec(recipe)
-    if getattr(layer, "_parallel", ()):
-        # Each rank would have a scale of its own, which no checkpoint could join.
-        raise NotImplementedError(
-            f"{name} has tp_size={layer.tp_size}, and cannot be frozen. Freeze a whole layer, and "
-            "split it with a DTensor plan."
-        )
-    store = layer._store
-    weights = [layer._parameters.get(part) for names in layer._weight_names() for part in names]
-    if isinstance(store, FrozenStore):
-        if recipe is not None:
-            store.check_recipe(layer, name, recipe)
-    elif type(store) is not PlainStore:
-        raise ValueError(f"{name} was converted with fp8_all_gather=True, which is for training")
-    elif any(weight is None or is_dtensor(weight) or weight.dim() != 2 for weight in weights):
-        raise ValueError(f"{name} is already sharded: freeze before sharding")
-
-
-def freeze(layer: Layer, recipe: Recipe | None, *, at_construction: bool = False) -> None:
-    """Does nothing to a layer that is frozen already."""
-    if not isinstance(layer._store, FrozenStore):
-        _freeze(layer, encoding.stored_spec(recipe)).built_frozen = at_construction
-
-
-def _freeze(layer: Layer, spec: CastSpec) -> FrozenStore:
-    trainable = {name for name, p in layer.named_parameters(recurse=False) if p.requires_grad}
-    store = FrozenStore(getattr(layer, layer._weight_names()[0][0]).dtype, trainable)
-    for names in layer._weight_names():
-        parts = [getattr(layer, name) for name in names]
-        data, scale_inv = encoding.encode(parts, spec)
-        pieces = data.split([len(part) for part in parts])
-        store._hold(layer, names, [p.clone() if names[1:] else p for p in pieces], scale_inv)
-    layer._store = store
-    return store
+def _take_recipe(layer: Layer, grain: Grain) -> None:
+    layer._precision.configure(layouts.recipe_for(grain), None, layer._precision.fp8_eval)
 
 
 def _holds_values(layer: Layer, names: list[str], parts: list[Tensor]) -> bool:
@@ -380,7 +430,7 @@ def _in_place(old: Any, new: nn.Parameter) -> nn.Parameter:
     if not (same_kind and isinstance(target, FrozenWeight)):
         return new
     if target.codes.data_ptr() == source.codes.data_ptr() and old.dtype == new.dtype:
-        target.frame.scale_inv = source.scale_inv
+        target.frame.scale_inv, target.frame.layout = source.scale_inv, source.scale_layout
     elif is_dtensor(old):
         return new
     else:
@@ -389,21 +439,22 @@ def _in_place(old: Any, new: nn.Parameter) -> nn.Parameter:
     return kept
 
 
-def _take_kind_of_scale(layer: Layer, name: str, scale_inv: Tensor) -> None:
-    """The checkpoint's kind of scale wins, so that its bytes stay as they are."""
-    own = layer._buffers[name]
-    if own.shape != scale_inv.shape:
-        layer._buffers[name] = own.new_ones(scale_inv.shape)
-        if layer.recipe is not None:
-            recipe = Float8BlockScaling() if scale_inv.dim() else Float8CurrentScaling()
-            layer._precision.configure(recipe, None, layer._precision.fp8_eval)
+def _is_one_free_scale(scale_inv: Tensor) -> bool:
+    readable = not scale_inv.is_meta and layouts.are_free(scale_inv)
+    return readable and bool((scale_inv == scale_inv[0, 0]).all())
 
 
 @torch.compiler.assume_constant_result
-def _warn_of_cut_tiles() -> bool:
+def _is_exporting() -> bool:
+    """Asked outside the trace: inside it, torch 2.11 says yes under torch.compile too."""
+    return torch.compiler.is_exporting()
+
+
+@torch.compiler.assume_constant_result
+def _warn_of_cut_blocks() -> bool:
     warn_once(
-        f"a frozen weight is sharded in the middle of its {BLOCK_SIDE} x {BLOCK_SIDE} tiles, so "
-        "each call widens it and casts it again. Freeze with Float8CurrentScaling() to avoid this."
+        "a frozen weight is sharded in the middle of its tiles or blocks, so each call widens it "
+        "and casts it again. Per-tensor and row scales fit any shard."
     )
     return True
 

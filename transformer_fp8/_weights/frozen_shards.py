@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from transformer_fp8._core.models import model_of
-from transformer_fp8._core.specs import BLOCK_SIDE
 from transformer_fp8._core.torch_internals import (
     fsdp2_parameters,
     local_origin,
@@ -20,6 +19,7 @@ from transformer_fp8._core.torch_internals import (
 from transformer_fp8._core.warnings import warn_once
 from transformer_fp8._weights import encoding
 from transformer_fp8._weights.frozen_tensor import FrozenWeight
+from transformer_fp8._weights.layouts import Layout, blocks_in
 
 
 def origin_of(dtensor: Tensor) -> tuple[int, int]:
@@ -27,10 +27,10 @@ def origin_of(dtensor: Tensor) -> tuple[int, int]:
     return row, col
 
 
-def as_bytes(values: Tensor, scale_inv: Tensor) -> Tensor:
+def as_bytes(values: Tensor, scale_inv: Tensor, layout: Layout) -> Tensor:
     """Undoes the decoding that `distribute_tensor` caused."""
     local = local_tensor(values).detach().clone()
-    codes = encoding.encode_exactly(local, scale_inv, origin_of(values))
+    codes = encoding.encode_exactly(local, scale_inv, layout, origin_of(values))
     if codes is None:
         raise RuntimeError(
             f"this {tuple(values.shape)} weight is frozen in FP8, and cannot take a DTensor with "
@@ -47,14 +47,15 @@ def scales_of_first_rank(scale_inv: Tensor, values: Any) -> Tensor:
     return scale_inv
 
 
-def own_tiles(weight: FrozenWeight) -> Tensor | None:
-    """The scales that cover a tensor-parallel shard, or None if its tiles are not the weight's."""
-    tiles = []
-    for start, size in zip(weight.origin, weight.shape, strict=True):
-        if start % BLOCK_SIDE and start % BLOCK_SIDE + size > BLOCK_SIDE:
+def own_scales(weight: FrozenWeight) -> Tensor | None:
+    """The scales that cover a tensor-parallel shard, or None if its blocks are not the weight's."""
+    own = []
+    block = weight.scale_layout.block()
+    for start, size, side in zip(weight.origin, weight.shape, block, strict=True):
+        if start % side and start % side + size > side:
             return None
-        tiles.append(slice(start // BLOCK_SIDE, encoding.tiles_in(start + size)))
-    return weight.scale_inv[tiles[0], tiles[1]]
+        own.append(slice(start // side, blocks_in(start + size, side)))
+    return weight.scale_inv[own[0], own[1]]
 
 
 _answers: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()

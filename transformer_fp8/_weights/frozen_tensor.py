@@ -20,6 +20,7 @@ from transformer_fp8._core.torch_internals import WrapperTensor, pytree
 from transformer_fp8._core.warnings import warn_once
 from transformer_fp8._weights import encoding
 from transformer_fp8._weights.encoding import padded_shard
+from transformer_fp8._weights.layouts import Layout
 
 aten = torch.ops.aten
 _REPLACEMENTS = (
@@ -55,6 +56,7 @@ class Frame:
 
     codes: Tensor  # with no gaps, by rows or by columns
     scale_inv: Tensor  # of the whole weight
+    layout: Layout
     origin: tuple[int, int] = (0, 0)  # where `codes` begins in the whole weight
     whole: bool = True  # no other bytes depend on the scales
     power_of_two: bool = False
@@ -70,12 +72,12 @@ class Frame:
         """In the layout of the bytes, so that a view of them is a view of this."""
         values = torch.empty_like(self.codes, dtype=dtype)
         if values.numel() and not values.is_meta:
-            values.copy_(encoding.decode(self.codes, self.scale_inv, self.origin))
+            values.copy_(encoding.decode(self.codes, self.scale_inv, self.layout, self.origin))
         return values
 
     def encoded(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        spec = CastSpec(grain=encoding.grain_of(self.scale_inv), power_of_two=self.power_of_two)
-        return encoding.encode([values], spec)
+        spec = CastSpec(grain=self.layout.grain, power_of_two=self.power_of_two)
+        return encoding.encode([values], spec, self.layout.flipped)
 
     def store(self, codes: Tensor, scale_inv: Tensor) -> None:
         self.codes.copy_(codes)
@@ -123,6 +125,10 @@ class FrozenWeight(WrapperTensor):
     @property
     def origin(self) -> tuple[int, int]:
         return self.frame.origin
+
+    @property
+    def scale_layout(self) -> Layout:
+        return self.frame.layout
 
     def _offset(self) -> int:
         return int(self.codes.storage_offset() - self.frame.codes.storage_offset())
@@ -213,7 +219,7 @@ class FrozenWeight(WrapperTensor):
                 "cannot be written alone. Use load_state_dict."
             )
         codes, scale_inv = self.frame.encoded(new)
-        stored = encoding.decode(codes, scale_inv).to(new.dtype).float()
+        stored = encoding.decode(codes, scale_inv, self.frame.layout).to(new.dtype).float()
         lost = (stored - new).norm() / (new.float() - old).norm()
         if lost > _LARGEST_LOSS:
             raise RuntimeError(
@@ -297,12 +303,13 @@ class FrozenWeight(WrapperTensor):
         return self._copy()
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        return ["codes", "scale_inv"], (self.dtype, self.origin)
+        return ["codes", "scale_inv"], (self.dtype, self.scale_layout, self.origin)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], fields: Any, *_: Any) -> FrozenWeight:
-        dtype, origin = fields
-        return FrozenWeight.of(Frame(inner["codes"], inner["scale_inv"], origin, False), dtype)
+        dtype, layout, origin = fields
+        frame = Frame(inner["codes"], inner["scale_inv"], layout, origin, whole=False)
+        return FrozenWeight.of(frame, dtype)
 
     def _hook(self, hook: Callable[..., Any]) -> Callable[..., Any]:
         if self.frame.home is not None and not self.frame.home.gathers_bytes():
@@ -314,16 +321,23 @@ class FrozenWeight(WrapperTensor):
 
     def _before_gather(
         self, mesh: Any, outer_size: torch.Size, outer_stride: Any, module: Any, mp_policy: Any
-    ) -> tuple[tuple[Tensor], Tensor]:
-        return (padded_shard(self.codes, mesh, outer_size),), self.scale_inv
+    ) -> tuple[tuple[Tensor], tuple[Tensor, Layout]]:
+        return (padded_shard(self.codes, mesh, outer_size),), (self.scale_inv, self.scale_layout)
 
     def _after_gather(
-        self, outputs: tuple[Tensor], scale_inv: Tensor, dtype: torch.dtype, *, out: Any = None
+        self,
+        outputs: tuple[Tensor],
+        scales: tuple[Tensor, Layout],
+        dtype: torch.dtype,
+        *,
+        out: Any = None,
     ) -> Any:
+        scale_inv, layout = scales
         if out is not None:
-            torch_internals.local_tensor(out).frame.scale_inv = scale_inv
+            frame = torch_internals.local_tensor(out).frame
+            frame.scale_inv, frame.layout = scale_inv, layout
             return None
-        frame = Frame(outputs[0], scale_inv, self.frame.unsharded_origin, whole=False)
+        frame = Frame(outputs[0], scale_inv, layout, self.frame.unsharded_origin, whole=False)
         return self.of(frame, dtype), outputs
 
 

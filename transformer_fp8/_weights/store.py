@@ -8,16 +8,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from transformer_fp8._core.specs import CastSpec, CastWeight
+from transformer_fp8._core.specs import CastWeight
 from transformer_fp8._core.torch_internals import (
-    is_dtensor,
-    local_origin,
     local_tensor,
     with_local_tensor,
 )
 from transformer_fp8._precision.layer import Call
 from transformer_fp8._weights import encoding, loading
 from transformer_fp8._weights.cached import CastCache, ScaleHints
+from transformer_fp8._weights.layouts import Layout, layout_of
 from transformer_fp8.recipe import Recipe
 
 Layer = Any  # an Fp8Module, whose class is built on this package
@@ -61,12 +60,6 @@ class PlainStore:
         """The buffers that belong to the store, and not to the stock layer."""
         return []
 
-    def in_fp8(
-        self, layer: Layer, weight: Tensor, spec: CastSpec, whole: Callable[[Tensor], Tensor]
-    ) -> tuple[Tensor, Tensor]:
-        """Bytes and inverse scales, for an export. `whole` gathers a tensor, and checks it."""
-        return encoding.encode([whole(self.dense(weight))], spec)
-
     # What nn.Module does to parameters
 
     def registering(self, layer: Layer, name: str, parameter: nn.Parameter) -> nn.Parameter:
@@ -103,13 +96,12 @@ class PlainStore:
         for names in layer._weight_names() if self is not PLAIN else ():
             if (stored := loading.read_bytes(layer, names, state_dict, prefix)) is None:
                 continue
-            parts, scale_inv = stored
-            row, dtype = 0, getattr(layer, names[0]).dtype
-            for name, part in zip(names, parts, strict=True):
-                top, left = local_origin(part) if is_dtensor(part) else (0, 0)
-                values = encoding.decode(local_tensor(part), scale_inv, (row + top, left))
+            parts, scale_inv, _ = stored
+            like, dtype = Layout(flipped=layer._flipped), getattr(layer, names[0]).dtype
+            layout = layout_of(scale_inv, encoding.shape_of(parts), like)
+            for name, part, origin in zip(names, parts, loading.origins(parts), strict=True):
+                values = encoding.decode(local_tensor(part), scale_inv, layout, origin)
                 state_dict[prefix + name] = with_local_tensor(part, values.to(dtype).contiguous())
-                row += len(part)
 
     def pickled(self, layer: Layer, state: dict[str, Any]) -> dict[str, Any]:
         """Its own fields. It may also rewrite `state`, the layer's attributes."""

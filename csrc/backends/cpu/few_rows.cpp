@@ -25,8 +25,8 @@ void pack_tokens(const Product& product, float* to) {
   for (int64_t row = 0; row < product.n; ++row, to += token_stride(product)) {
     for (int64_t k = 0; k < product.k; k += kStep) {
       alignas(64) float values[kStep] = {};
-      const float scale_inv = left.scale_inv(row, k);
       for (int64_t i = 0; i < kStep && k + i < product.k; i += kLanes) {
+        const float scale_inv = left.scale_inv(row, k + i);
         store(values + i, load_fp8<format>(left.at(row, k + i)) * scale_inv);
       }
 #pragma GCC unroll 32
@@ -50,21 +50,27 @@ bool holds_nan(const uint8_t* codes, int64_t count) {
   return memchr(codes, 0x7F, count) != nullptr || memchr(codes, 0xFF, count) != nullptr;
 }
 
-// `count` tokens against `rows` weight rows, into out[token][row].
-template <int count, int rows, bool scaled>
+// `count` tokens against `rows` weight rows, into out[token][row]. `span` weights share a scale
+// that is folded into them. With 0 none is: a row's scale waits for its sum.
+template <int count, int rows, int span>
 void multiply_rows(const float* tokens, int64_t stride, const Rows& weight, int64_t first,
                    float (*out)[kGroup], int64_t out_col) {
   const int64_t depth = weight.grid.cols;
   const uint8_t* data = weight.at(first, 0);
   Floats sums[rows][count] = {};
-  float scale_inv[rows] = {};
+  float scale_inv[rows][2] = {};  // for each half of a step
   Codes highest{};
 
   const auto step = [&](int64_t k, const uint8_t* from,
                         int64_t row_stride) __attribute__((always_inline)) {
 #pragma GCC unroll 4
     for (int r = 0; r < rows; ++r) {
-      if (scaled && k % kBlockSide == 0) scale_inv[r] = weight.scale_inv(first + r, k);
+      if constexpr (span == kBlockSide) {
+        if (k % span == 0) scale_inv[r][0] = weight.scale_inv(first + r, k);
+      } else if constexpr (span == kMicroWidth) {
+        scale_inv[r][0] = weight.scale_inv(first + r, k);
+        if (span < kStep) scale_inv[r][1] = weight.scale_inv(first + r, k + span);
+      }
       const auto codes = load<Codes>(from + r * row_stride);
       const Codes unsigned_codes = codes | 0x80;
       highest = unsigned_codes > highest ? unsigned_codes : highest;
@@ -72,7 +78,8 @@ void multiply_rows(const float* tokens, int64_t stride, const Rows& weight, int6
                               decode<3>(codes)};
 #pragma GCC unroll 4
       for (int64_t part = 0; part < 4; ++part) {
-        const Floats values = scaled ? parts[part] * scale_inv[r] : parts[part];
+        const Floats values =
+            span == 0 ? parts[part] : parts[part] * scale_inv[r][span < kStep ? part % 2 : 0];
 #pragma GCC unroll 4
         for (int t = 0; t < count; ++t) {
           const auto token = load<Floats>(tokens + t * stride + k + part * kLanes);
@@ -101,21 +108,22 @@ void multiply_rows(const float* tokens, int64_t stride, const Rows& weight, int6
   for (int lane = 0; lane < kLanes; ++lane) suspect |= is_nan[lane];
 #pragma GCC unroll 4
   for (int r = 0; r < rows; ++r) {
+    const float of_row = weight.grid.grain == Grain::Row ? weight.scale_inv(first + r, 0) : 1;
     const bool nan = suspect != 0 && holds_nan(data + r * depth, depth);
 #pragma GCC unroll 4
     for (int t = 0; t < count; ++t) {
-      out[t][out_col + r] = nan ? __builtin_nanf("") : 256 * sum_lanes(sums[r][t]);
+      out[t][out_col + r] = nan ? __builtin_nanf("") : sum_lanes(sums[r][t]) * of_row * 256;
     }
   }
 }
 
-template <int rows, bool scaled, int most>
+template <int rows, int span, int most>
 TFP8_INLINE void multiply_tokens(int64_t count, auto... arguments) {
-  if (count >= most) return multiply_rows<most, rows, scaled>(arguments...);
-  if constexpr (most > 1) multiply_tokens<rows, scaled, most - 1>(count, arguments...);
+  if (count >= most) return multiply_rows<most, rows, span>(arguments...);
+  if constexpr (most > 1) multiply_tokens<rows, span, most - 1>(count, arguments...);
 }
 
-template <int rows, int most, bool scaled>
+template <int rows, int most, int span>
 void multiply_columns(const Product& product, const Block& block, const float* tokens) {
   const Rows weight(product.right, product.m, product.k);
   const int64_t stride = token_stride(product);
@@ -123,8 +131,8 @@ void multiply_columns(const Product& product, const Block& block, const float* t
     alignas(64) float sums[kMaxTokens][kGroup];
     for (int64_t r = 0; r < kGroup; r += rows) {
       for (int64_t t = 0; t < product.n; t += most) {
-        multiply_tokens<rows, scaled, most>(product.n - t, tokens + t * stride, stride, weight,
-                                            col + r, sums + t, r);
+        multiply_tokens<rows, span, most>(product.n - t, tokens + t * stride, stride, weight,
+                                          col + r, sums + t, r);
       }
     }
     with_dtype(product.dtype, [&]<Dtype dtype>() {
@@ -138,19 +146,46 @@ void multiply_columns(const Product& product, const Block& block, const float* t
   }
 }
 
-template <bool scaled>
+template <int span>
 void multiply_scaled(const Product& product, const Block& block, const float* tokens) {
   // As many sums as leave registers for decoding.
-  if (product.n <= 2) return multiply_columns<4, 2, scaled>(product, block, tokens);
-  multiply_columns<kLanes / 4, kTokensAtOnce, scaled>(product, block, tokens);
+  if (product.n <= 2) return multiply_columns<4, 2, span>(product, block, tokens);
+  multiply_columns<kLanes / 4, kTokensAtOnce, span>(product, block, tokens);
+}
+
+// The rows of a tile share their scales, so the few tokens take those in place of the many weights.
+void multiply_tiles(const Product& product, const Block& block, float* tokens) {
+  const Rows weight(product.right, product.m, product.k);
+  const int64_t stride = token_stride(product);
+  const int64_t end = block.col + block.cols;
+  float* scaled = tokens + product.n * stride;
+  for (int64_t col = block.col; col < end; col = round_up(col + 1, kBlockSide)) {
+    for (int64_t k = 0; k < round_up(product.k, kStep); k += kLanes) {
+      const float scale_inv = weight.scale_inv(col, k);
+      for (int64_t at = k; at < product.n * stride; at += stride) {
+        store(scaled + at, load<Floats>(tokens + at) * scale_inv);
+      }
+    }
+    const int64_t cols = smaller(end, round_up(col + 1, kBlockSide)) - col;
+    multiply_scaled<0>(product, {block.row, block.rows, col, cols}, scaled);
+  }
 }
 
 void multiply(const Product& product, const Block& block, float* tokens) {
   const auto pack =
       with_format(product.left.format, []<Format format>() { return &pack_tokens<format>; });
   pack(product, tokens);
-  const bool scaled = product.right.grain != Grain::Tensor;
-  (scaled ? multiply_scaled<true> : multiply_scaled<false>)(product, block, tokens);
+  switch (product.right.grain) {
+    case Grain::Tensor:
+    case Grain::Row:
+      return multiply_scaled<0>(product, block, tokens);
+    case Grain::Tile:
+      return multiply_tiles(product, block, tokens);
+    case Grain::Block:
+      return multiply_scaled<kBlockSide>(product, block, tokens);
+    case Grain::Micro:
+      return multiply_scaled<kMicroWidth>(product, block, tokens);
+  }
 }
 
 }  // namespace
@@ -160,7 +195,7 @@ const ProductKernel kFewRows = {
     .col_step = kGroup,
     .max_rows = kMaxTokens,
     .max_cols = INT32_MAX,
-    .scratch_floats = [](const Product& product) { return product.n * token_stride(product); },
+    .scratch_floats = [](const Product& product) { return 2 * product.n * token_stride(product); },
     .run = multiply,
 };
 

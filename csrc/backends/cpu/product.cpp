@@ -60,7 +60,7 @@ void pack_left(const Rows& left, const Block& block, int64_t first, int64_t dept
 }
 
 // Transposed to [k][column] while still bytes, where it is cheapest.
-template <Format format>
+template <Format format, bool fold>
 void pack_right(const Rows& right, int64_t first_col, int64_t cols, int64_t first, int64_t depth,
                 float* to) {
   alignas(64) uint8_t bytes[16][kCols] = {};
@@ -70,7 +70,7 @@ void pack_right(const Rows& right, int64_t first_col, int64_t cols, int64_t firs
   };
   for (int64_t k = 0; k < depth; k += 16) {
     for (int64_t col = 0; (k & (right.span - 1)) == 0 && col < cols; ++col) {
-      scale_inv[col] = right.scale_inv(first_col + col, first + k);
+      scale_inv[col] = fold ? right.scale_inv(first_col + col, first + k) : 1;
     }
     for (int64_t col = 0; col < cols; col += 16) {
       transpose16(right.at(first_col + col, first + k), right.grid.cols, &bytes[0][col], kCols);
@@ -132,6 +132,18 @@ void write_block(const Product& product, const Block& block, const float* sums,
   }
 }
 
+// Adds the sums over one block of the depth, times the scales of their columns.
+void add_scaled(const float* partial, const float* scale_inv, int64_t rows, bool first,
+                float* tile) {
+  for (int64_t i = 0; i < rows * kCols; i += kLanes) {
+    const Floats before = first ? Floats{} : load<Floats>(tile + i);
+    store(tile + i,
+          multiply_add(load<Floats>(partial + i), load<Floats>(scale_inv + i % kCols), before));
+  }
+}
+
+// Without `fold`, the right operand's scales wait for the sums over each 128 of the depth.
+template <bool fold>
 void multiply_block(const Product& product, const Block& block, float* scratch) {
   float* left = scratch;
   float* panel = left + kLeftFloats;
@@ -141,12 +153,13 @@ void multiply_block(const Product& product, const Block& block, float* scratch) 
   const auto decode_left =
       with_format(product.left.format, []<Format format>() { return &pack_left<format>; });
   const auto decode_right =
-      with_format(product.right.format, []<Format format>() { return &pack_right<format>; });
+      with_format(product.right.format, []<Format format>() { return &pack_right<format, fold>; });
   const Rows left_rows(product.left, product.n, product.k);
   const Rows right_rows(product.right, product.m, product.k);
 
-  for (int64_t k = 0; k < product.k; k += kDepth) {
-    const int64_t depth = smaller(kDepth, product.k - k);
+  constexpr int64_t kStride = fold ? kDepth : kBlockSide;
+  for (int64_t k = 0; k < product.k; k += kStride) {
+    const int64_t depth = smaller(kStride, product.k - k);
     decode_left(left_rows, block, k, depth, left);
     for (int64_t col = 0; col < block.cols; col += kCols) {
       const uint8_t* right = right_rows.at(block.col + col, k);
@@ -157,9 +170,16 @@ void multiply_block(const Product& product, const Block& block, float* scratch) 
         for (int64_t i = 0; i < depth; i += 64)
           __builtin_prefetch(right + next * product.k + i, 0, 2);
       }
+      alignas(64) float scale_inv[kCols] = {};
+      for (int64_t i = 0; !fold && i < smaller(kCols, block.cols - col); ++i) {
+        scale_inv[i] = right_rows.scale_inv(block.col + col + i, k);
+      }
       for (int64_t row = 0; row < block.rows; row += kRows) {
-        multiply_rows(block.rows - row, left + row * kSteps, panel, depth / kPerLane, k == 0,
-                      sums + col * panel_rows + row * kCols);
+        alignas(64) float partial[2 * kTileFloats];  // the second half is only prefetched
+        float* tile = sums + col * panel_rows + row * kCols;
+        multiply_rows(block.rows - row, left + row * kSteps, panel, depth / kPerLane,
+                      k == 0 || !fold, fold ? tile : partial);
+        if (!fold) add_scaled(partial, scale_inv, smaller(kRows, block.rows - row), k == 0, tile);
       }
     }
   }
@@ -167,6 +187,7 @@ void multiply_block(const Product& product, const Block& block, float* scratch) 
              [&]<Dtype dtype>() { write_block<dtype>(product, block, sums, panel_rows); });
 }
 
+template <bool fold>
 const ProductKernel kBlocked = {
     .row_step = kRows,
     .col_step = kCols,
@@ -176,16 +197,29 @@ const ProductKernel kBlocked = {
         [](const Product&) {
           return kLeftFloats + kPanelFloats + (kMaxRows + 1) * kMaxCols + 2 * kTileFloats;
         },
-    .run = multiply_block,
+    .run = multiply_block<fold>,
 };
+
+// It reads the scales, and not `free_scales`: a wrong flag would cut them to 8 bits unnoticed.
+[[maybe_unused]] bool folds_into_bf16(const Rows& right) {
+  if (right.grid.grain == Grain::Tensor || right.grid.grain == Grain::Micro) return true;
+  const auto* scales = static_cast<const float*>(right.scales);
+  uint32_t mantissas = 0;
+  for (int64_t i = 0; i < right.grid.bytes() / 4; ++i) mantissas |= load<uint32_t>(scales + i);
+  return (mantissas & 0x7FFFFFU) == 0;
+}
 
 }  // namespace
 
 const ProductKernel& product_kernel(const Product& product) {
   // Short rows would not repay the sum across lanes.
   const bool few_rows = product.n <= kFewRows.max_rows && product.k >= kBlockSide &&
-                        product.right.format == Format::E4M3 && product.right.grain != Grain::Micro;
-  return few_rows ? kFewRows : kBlocked;
+                        product.right.format == Format::E4M3;
+  if (few_rows) return kFewRows;
+#ifdef TFP8_AVX512
+  if (!folds_into_bf16({product.right, product.m, product.k})) return kBlocked<false>;
+#endif
+  return kBlocked<true>;
 }
 
 }  // namespace tfp8::cpu::TFP8_ISA

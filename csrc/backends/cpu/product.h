@@ -5,7 +5,8 @@
 
 namespace tfp8::cpu::TFP8_ISA {
 
-// Fine-grained scales are powers of two, so folding them into decoded values is exact.
+// Fine-grained scales are folded into decoded values. That is exact for powers of two, and any
+// other scale costs one rounding to FP32.
 struct Rows {
   Rows(const Fp8Operand& operand, int64_t rows, int64_t k)
       : data(operand.data),

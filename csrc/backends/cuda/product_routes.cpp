@@ -1,5 +1,5 @@
 // How a product's scales reach the tensor cores. cuBLASLt takes row and block scales on sm_90 only,
-// but they are powers of two, so other cards can be given the same product in other terms.
+// but ours are powers of two, so other cards can be given the same product in other terms.
 #include "backends/cuda/launchers.h"
 
 namespace tfp8::cuda {
@@ -12,12 +12,12 @@ enum class Route {
   Missing,
 };
 
-Route route_for(const Device& device, Grain grain) {
+Route route_for(const Device& device, Grain grain, bool free_scales = false) {
   const bool has_mx = device.arch >= 100 && (device.arch < 120 || device.cublas_version >= 120804);
   if (grain == Grain::Tensor) return Route::Direct;
   if (grain == Grain::Micro) return has_mx ? Route::Direct : Route::Missing;
   if (device.arch == 90 && device.cublas_version >= 120900) return Route::Direct;
-  if (has_mx) return Route::AsMx;
+  if (has_mx && !free_scales) return Route::AsMx;
   // Block scales change along the contracted axis, so they cannot wait for the sum.
   return grain == Grain::Row ? Route::ScaledAfter : Route::Missing;
 }
@@ -67,7 +67,8 @@ Declined multiply_as_mx(Product product, const Device& device, cublasLtHandle_t 
 // A power of two changes no rounding, so the sums can wait in the output if nothing is to be added
 // before they are rounded. FP16 lacks the range.
 bool sums_fit_in_output(const Product& product) {
-  return product.dtype != Dtype::Float16 && product.bias == nullptr && !product.accumulate;
+  return product.dtype != Dtype::Float16 && product.bias == nullptr && !product.accumulate &&
+         !product.right.free_scales;
 }
 
 Declined multiply_then_scale(const Product& product, const Device& device, cublasLtHandle_t handle,
@@ -97,7 +98,7 @@ bool product_pads_rows(Grain grain, const Device& device) {
 }
 
 int64_t product_staging(const Product& product, const Device& device) {
-  switch (route_for(device, product.left.grain)) {
+  switch (route_for(device, product.left.grain, product.right.free_scales)) {
     case Route::AsMx:
       return MxRoom(product.n, product.k).bytes() + MxRoom(product.m, product.k).bytes();
     case Route::ScaledAfter:
@@ -111,7 +112,7 @@ int64_t product_staging(const Product& product, const Device& device) {
 
 Declined launch_product(const Product& product, const Device& device, cublasLtHandle_t handle,
                         cudaStream_t stream) {
-  switch (route_for(device, product.left.grain)) {
+  switch (route_for(device, product.left.grain, product.right.free_scales)) {
     case Route::Direct:
       return run_cublaslt(product, device, handle, stream);
     case Route::AsMx:
@@ -120,6 +121,12 @@ Declined launch_product(const Product& product, const Device& device, cublasLtHa
       return multiply_then_scale(product, device, handle, stream);
     case Route::Missing:
       break;
+  }
+  if (product.right.free_scales) {
+    return {true, "cuBLASLt " + std::to_string(device.cublas_version) +
+                      " cannot apply free block scales on sm_" + std::to_string(device.arch) +
+                      ", so this checkpoint's weights take two BF16 products each. For speed, at "
+                      "the cost of a second rounding, revert the model and freeze it again"};
   }
   const std::string scales = product.left.grain == Grain::Micro ? "MX" : "block";
   return {true, "cuBLASLt " + std::to_string(device.cublas_version) + " has no " + scales +

@@ -104,16 +104,23 @@ Tensor produced(const SourceTensors& source) {
   return source.keep.defined() ? at::where(source.keep.unsqueeze(1), values, 0) : values;
 }
 
+Tensor fine_sums(const Operand& left, const Operand& right, int64_t rows) {
+  const Tensor a = portable::dequantize(left).narrow(0, 0, rows);
+  const Tensor b = portable::dequantize(right).t();
+  if (!a.is_cuda()) return at::mm(a, b);
+  // Powers of two fold into BF16 exactly.
+  const Tensor short_a = a.to(at::kBFloat16);
+  const Tensor short_b = b.to(at::kBFloat16);
+  Tensor sums = at::mm(short_a, short_b, at::kFloat);
+  if (!right.spec.free_scales) return sums;
+  // Other scales need a second term. The two hold 16 bits, more than tensor cores' sums keep.
+  return sums.add_(at::mm(short_a, b.sub_(short_b).to(at::kBFloat16), at::kFloat));
+}
+
 // In FP32, with padded columns.
 Tensor product_sums(const Operand& left, const Operand& right, int64_t rows, bool try_scaled_mm) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  if (left.spec.grain != Grain::Tensor) {
-    // Powers of two fold into BF16 exactly.
-    const Tensor a = portable::dequantize(left).narrow(0, 0, rows);
-    const Tensor b = portable::dequantize(right).t();
-    return a.is_cuda() ? at::mm(a.to(at::kBFloat16), b.to(at::kBFloat16), at::kFloat)
-                       : at::mm(a, b);
-  }
+  if (left.spec.grain != Grain::Tensor) return fine_sums(left, right, rows);
   const Tensor a = left.data.narrow(0, 0, rows).view(fp8_type(left.spec.format));
   const Tensor b = right.data.view(fp8_type(right.spec.format));
   Tensor sums;

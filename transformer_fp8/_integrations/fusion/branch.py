@@ -169,9 +169,10 @@ def obstacle(branch: Branch | str) -> str | None:
     return branch if isinstance(branch, str) else branch.obstacle()
 
 
-def project(owner: Any, name: str, switch: Switch, input: Any) -> Any:
+def project(owner: Any, name: str, switch: Switch, /, *args: Any, **kwargs: Any) -> Any:
     """Calls an attention's last projection, in one operator if it has adapters."""
-    branch = adapted_output(owner, name)
-    if isinstance(branch, Branch) and branch.outputs[0].branches and branch.takes(switch, input):
-        return branch.run(input)[0]
-    return child(owner, name)(input)
+    # The child may be any module: Moshi's is also given the index of a codebook.
+    branch = adapted_output(owner, name) if len(args) == 1 and not kwargs else None
+    if isinstance(branch, Branch) and branch.outputs[0].branches and branch.takes(switch, args[0]):
+        return branch.run(args[0])[0]
+    return child(owner, name)(*args, **kwargs)
