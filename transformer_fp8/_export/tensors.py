@@ -1,16 +1,40 @@
-"""A model's tensors, whole and one at a time, however the model is spread over ranks."""
+"""A model's modules under the names that readers know, however it is wrapped or spread."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from transformer_fp8._core.models import plain_name
-from transformer_fp8._core.torch_internals import is_dtensor, saved_tensor_names
+from transformer_fp8._core.torch_internals import (
+    WRAPPED_MODULE_NAMES,
+    is_dtensor,
+    saved_tensor_names,
+)
+from transformer_fp8._export import adapters
+from transformer_fp8._weights.store import store_of
+
+_REPLICATING = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+
+class Holder(NamedTuple):
+    """A module, and the PEFT layer around it if there is one."""
+
+    name: str
+    module: nn.Module
+    adapter: nn.Module | None = None
+
+    def key(self, attribute: str) -> str:
+        return f"{self.name}.{attribute}" if self.name else attribute
+
+    def tensors(self) -> dict[str, Tensor]:
+        """What the stock module would save."""
+        scales = store_of(self.module).scale_names(self.module)
+        names = saved_tensor_names(self.module)
+        return {name: getattr(self.module, name) for name in names if name not in scales}
 
 
 def _is_fsdp1(module: nn.Module) -> bool:
@@ -28,53 +52,63 @@ def is_spread(model: nn.Module) -> bool:
     )
 
 
-def unwrapped(model: nn.Module) -> Any:
-    """The module inside DDP, FSDP1 and torch.compile."""
-    return [module for path, module in model.named_modules() if not plain_name(path)][-1]
+def _inside(module: nn.Module) -> nn.Module | None:
+    """What a wrapper stands for. Anyone may call a child `module`, so that name proves nothing."""
+    for name, child in module.named_children():
+        if name == "module":
+            averages = hasattr(child, "save_pretrained") and len(module._modules) == 1
+            if isinstance(module, _REPLICATING) or (averages and not module._parameters):
+                return child
+        elif name in WRAPPED_MODULE_NAMES:
+            return child
+    return adapters.inside(module)
 
 
-def saved_tensors(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
-    """Each state-dict key with its module, attribute and value, which lasts until the next one.
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside DDP, FSDP1, checkpointing, torch.compile and PEFT's models."""
+    while (inner := _inside(module)) is not None:
+        module = inner
+    return module
 
-    FSDP1 gathers one unit at a time. A DTensor is left for `whole` to gather.
+
+def holders(model: nn.Module) -> Iterator[Holder]:
+    """In the order of a state dict. FSDP1 gathers a unit for as long as its members are visited.
+
+    A DTensor is left for `whole` to gather.
     """
     for module in model.modules():
         if hasattr(module, "reshard"):
             module.reshard()  # type: ignore[operator]
-    tied, seen = getattr(unwrapped(model), "all_tied_weights_keys", {}), set()
-    units: list[tuple[str, Any]] = [("", model)]
-    while units:
-        path, unit = units.pop(0)
-        gathered: Any = contextlib.nullcontext()
-        if _is_fsdp1(unit):
-            gathered = unit.summon_full_params(unit, recurse=False, writeback=False)
-        with gathered:
-            for prefix, module in _members(path, unit, units):
-                for name in saved_tensor_names(module):
-                    tensor: Any = (module._parameters | module._buffers)[name]
-                    key = f"{plain_name(prefix)}.{name}".lstrip(".")
-                    if not (key in tied and id(tensor) in seen):
-                        if tensor.is_meta:
-                            raise ValueError(
-                                f"{key} is on the meta device, so there is nothing to export"
-                            )
-                        yield key, module, name, tensor
-                    seen.add(id(tensor))
+    return _visit("", model)
 
 
-def _members(
-    path: str, module: nn.Module, units: list[tuple[str, Any]]
-) -> Iterator[tuple[str, nn.Module]]:
-    """The modules of one FSDP1 unit. Those nested in it are left in `units`."""
-    yield path, module
-    for name, child in module._modules.items():
-        inner = f"{path}.{name}".lstrip(".")
-        if child is not None and _is_fsdp1(child):
-            units.append((inner, child))
-        elif child is not None:
-            yield from _members(inner, child, units)
+def _visit(name: str, module: nn.Module) -> Iterator[Holder]:
+    if adapters.is_layer(module):
+        base = module
+        while adapters.is_layer(base):
+            base = unwrapped(base.get_submodule("base_layer"))
+        with _gathered(module.modules()):
+            yield Holder(name, base, module)
+        return
+    with _gathered([module]):
+        if (inner := _inside(module)) is not None:
+            yield from _visit(name, inner)
+            return
+        holder = Holder(name, module)
+        yield holder
+        for attribute, child in module._modules.items():
+            if child is not None:
+                yield from _visit(holder.key(attribute), child)
 
 
-def whole(tensor: Any) -> Tensor:
-    gathered: Tensor = tensor.full_tensor() if is_dtensor(tensor) else tensor
-    return gathered
+@contextlib.contextmanager
+def _gathered(modules: Iterable[nn.Module]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for unit in filter(_is_fsdp1, modules):
+            summon = unit.summon_full_params
+            stack.enter_context(summon(unit, recurse=False, writeback=False))  # type: ignore[operator]
+        yield
+
+
+def whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
