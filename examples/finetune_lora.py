@@ -1,6 +1,7 @@
-"""Fine-tunes with LoRA on a frozen FP8 base, merges, exports in FP8 and generates.
+"""Opens an FP8 checkpoint, fine-tunes it with LoRA, exports it in FP8 and generates.
 
-It needs peft and accelerate, and downloads HuggingFaceTB/SmolLM2-135M unless given --model.
+It needs peft and accelerate, and downloads HuggingFaceTB/SmolLM2-135M unless given --model. From a
+plain model such as that one, it first makes an FP8 checkpoint.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ import transformer_fp8 as te
 from transformer_fp8.utils import baseline_dtype, read_text
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+FORMAT = "compressed-tensors"  # servers read it at any width, unlike "fp8"
 LENGTH = 128
 PIECE = 2**20  # characters
 
@@ -54,8 +56,16 @@ def parse_arguments() -> tuple[argparse.Namespace, Any, Tensor]:
     return options, tokenizer, tokens[: len(tokens) // LENGTH * LENGTH].view(-1, LENGTH).to(DEVICE)
 
 
-def load(name: object, dtype: torch.dtype) -> Any:
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=DEVICE)
+def load(name: str | Path, recipe: te.Recipe | None = None) -> Any:
+    return te.from_pretrained(name, recipe=recipe, dtype=baseline_dtype(DEVICE), device_map=DEVICE)
+
+
+def in_fp8(name: str, folder: Path) -> str | Path:
+    """The checkpoint itself, or for a plain one an export of it."""
+    if hasattr(transformers.AutoConfig.from_pretrained(name), "quantization_config"):
+        return name
+    te.export(load(name, te.Float8RowwiseScaling()), folder, format=FORMAT)
+    return folder
 
 
 @torch.no_grad()
@@ -84,39 +94,21 @@ def main() -> None:
     torch.manual_seed(0)
     held_out = len(rows) // 10
     training, validation = rows[:-held_out], rows[-held_out:][:: math.ceil(held_out / 32)]
-    dtype = baseline_dtype(DEVICE)
 
-    # The original, and an untuned export to measure the gain against.
-    base = load(options.model, dtype)
-    original = evaluate(base, validation)
     with tempfile.TemporaryDirectory() as folder:
-        te.export(base, folder)
-        untuned = evaluate(load(folder, dtype), validation)
-
-    # Only the adapters train, and the base's linear weights take a byte each.
-    before = evaluate(te.freeze(base), validation)
-    print(f"{dtype}: freezing changes perplexity by {math.exp(before - original) - 1:+.1%}")
-    tuned = peft.get_peft_model(base, peft.LoraConfig(r=16, target_modules="all-linear"))
-    train(tuned, training, options.steps)
-    after = evaluate(tuned, validation)
-
-    # Into the original weights: FP8's steps are so coarse that they would erase most of the update.
-    with tempfile.TemporaryDirectory() as folder:
-        tuned.save_pretrained(folder)
+        # Only the adapters train, and the base's linear weights take a byte each.
+        base = load(in_fp8(options.model, Path(folder, "fp8")))
+        before = evaluate(base, validation)
+        tuned = peft.get_peft_model(base, peft.LoraConfig(r=16, target_modules="all-linear"))
+        train(tuned, training, options.steps)
+        after = evaluate(tuned, validation)
+        print(te.export(tuned, options.output, format=FORMAT, tokenizer=tokenizer))
         del tuned, base
-        merged = peft.PeftModel.from_pretrained(
-            load(options.model, dtype), folder
-        ).merge_and_unload()
-    print(te.export(merged, options.output))
-    tokenizer.save_pretrained(options.output)
-    del merged
 
-    # From here on it is stock transformers.
-    served = load(options.output, dtype)
+    served = load(options.output)
     final = evaluate(served, validation)
-    print(f"validation loss on the frozen base: {before:.4f} before, {after:.4f} after")
-    print(f"validation loss of the exports: {untuned:.4f} untuned, {final:.4f} tuned")
-    print(f"the export keeps {(untuned - final) / (before - after):.0%} of the gain")
+    print(f"validation loss: {before:.4f} before, {after:.4f} tuned, {final:.4f} exported")
+    print(f"the export keeps {(before - final) / (before - after):.0%} of the gain")
     prompt = tokenizer(options.prompt, return_tensors="pt").to(DEVICE)
     print(tokenizer.decode(served.generate(**prompt, max_new_tokens=30, do_sample=False)[0]))
 

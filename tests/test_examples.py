@@ -183,11 +183,12 @@ def test_compare_tells_rounding_from_an_uncopied_bias():
     assert "its bias differs" in " ".join(wrong.split())
 
 
-def test_lora_on_a_frozen_base_survives_merging_and_export(tmp_path):
+def test_lora_on_an_fp8_checkpoint_survives_merging_and_export(tmp_path):
     folder, output = models.save_with_tokenizer(tmp_path / "model"), tmp_path / "out"
     result = python("examples/finetune_lora.py", f"--model={folder}", f"--output={output}")
     assert result.returncode == 0, result.stderr
     assert "Wrote 14 weights in FP8" in result.stdout
+    assert (output / "tokenizer.json").exists()
     assert int(re.search(r"keeps (\d+)% of the gain", result.stdout)[1]) >= 90
 
 
