@@ -47,7 +47,10 @@ set(tensor_sources
     csrc/layers/low_rank.cpp csrc/layers/node_number.cpp csrc/layers/operators.cpp
     csrc/layers/pointwise.cpp csrc/layers/projections.cpp csrc/layers/steps.cpp
     csrc/layers/exchanges.cpp csrc/layers/parallel.cpp csrc/layers/stored.cpp
-    csrc/distributed/amax.cpp csrc/distributed/collectives.cpp)
+    csrc/layers/expert_operators.cpp csrc/layers/experts.cpp csrc/layers/routing.cpp
+    csrc/layers/stack.cpp csrc/experts/borrowed.cpp csrc/experts/operators.cpp
+    csrc/experts/probe.cpp csrc/experts/slices.cpp csrc/ops/routing.cpp
+    csrc/backends/held_product.cpp csrc/distributed/amax.cpp csrc/distributed/collectives.cpp)
 set(other_sources csrc/bindings.cpp csrc/backends/cpu/backend.cpp)
 Python_add_library(_C MODULE WITH_SOABI ${tensor_sources} ${other_sources})
 target_link_libraries(_C PRIVATE options ${kernels} libtorch)

@@ -16,8 +16,8 @@ target_compile_options(options INTERFACE -std=c++20
 target_compile_options(options INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Werror=switch>)
 
 set(TFP8_CUDA_KERNELS cast.cu cast_aligned.cu cast_blocks.cu mx_restatement.cu norm.cu
-                      norm_backward.cu produce.cu residual.cu rotation.cu row_scaling.cu
-                      transposition.cu update.cu)
+                      norm_backward.cu produce.cu residual.cu rotation.cu routing.cu
+                      row_scaling.cu transposition.cu update.cu)
 set(TFP8_CUDA_HOST_SOURCES backend.cpp product.cpp product_routes.cpp)
 list(TRANSFORM TFP8_CUDA_KERNELS PREPEND "${TFP8_SOURCES}/backends/cuda/")
 list(TRANSFORM TFP8_CUDA_HOST_SOURCES PREPEND "${TFP8_SOURCES}/backends/cuda/")
@@ -25,7 +25,7 @@ list(TRANSFORM TFP8_CUDA_HOST_SOURCES PREPEND "${TFP8_SOURCES}/backends/cuda/")
 # The CPU kernels for one instruction set. Further arguments are compiler options.
 function(add_cpu_kernels target isa)
   set(sources cast.cpp cast_blocks.cpp kernels.cpp norm.cpp residual.cpp rotation.cpp
-              transposition.cpp)
+              routing.cpp transposition.cpp)
   if(NOT isa STREQUAL "plain")
     list(APPEND sources few_rows.cpp product.cpp)
   endif()

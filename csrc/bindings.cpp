@@ -87,7 +87,8 @@ std::map<std::string, Members> enums() {
   all["Producer"] = members<Producer>({{"IDENTITY", Producer::Identity},
                                        {"NORM", Producer::Norm},
                                        {"ACTIVATION", Producer::Activation},
-                                       {"ACTIVATION_GRAD", Producer::ActivationGrad}});
+                                       {"ACTIVATION_GRAD", Producer::ActivationGrad},
+                                       {"GATHER", Producer::Gather}});
   all["Activation"] = members<Activation>({{"GELU", Activation::Gelu},
                                            {"GELU_EXACT", Activation::ExactGelu},
                                            {"QGELU", Activation::QuickGelu},
@@ -121,6 +122,12 @@ PYBIND11_MODULE(_C, module) {
   });
   module.def("probe_efficient_attention", [](const std::string& device) {
     return attention::probe_efficient(c10::Device(device));
+  });
+  module.def("grouped_product_works", [](const std::string& device, int64_t experts) {
+    return experts <= ops::kMostBorrowedGroups && ops::grouped_product_works(c10::Device(device));
+  });
+  module.def("probe_grouped_product", [](const std::string& device) {
+    return ops::probe_grouped_product(c10::Device(device));
   });
   py::enum_<ops::Mode>(module, "Mode", py::module_local())
       .value("AUTO", ops::Mode::Auto)

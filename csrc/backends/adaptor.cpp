@@ -5,16 +5,11 @@
 #include <algorithm>
 #include <array>
 
+#include "backends/held_product.h"
 #include "backends/layout.h"
 
 namespace tfp8 {
 namespace {
-
-// Null for an undefined tensor.
-template <class T = void>
-T* pointer(const Tensor& tensor) {
-  return tensor.defined() ? static_cast<T*>(tensor.data_ptr()) : nullptr;
-}
 
 Vector vector_of(const Tensor& tensor, const char* what) {
   if (!tensor.defined()) return {nullptr, Dtype::Float32};
@@ -23,9 +18,14 @@ Vector vector_of(const Tensor& tensor, const char* what) {
 
 Tensor dense(const Tensor& tensor) { return tensor.defined() ? tensor.contiguous() : tensor; }
 
-// From the caching allocator, which ties it to the current stream and to a graph being captured.
-Tensor scratch_beside(const Tensor& tensor, int64_t bytes) {
-  return bytes > 0 ? at::empty({bytes}, tensor.options().dtype(at::kByte)) : Tensor();
+Routed routed_of(const Tensor& rows, const Tensor& positions) {
+  return {rows.data_ptr(),
+          dtype_of(rows.scalar_type(), "rows"),
+          pointer<int32_t>(positions),
+          rows.size(0),
+          rows.size(1),
+          positions.size(0),
+          positions.size(1)};
 }
 
 // The pointers of view() live as long as this object.
@@ -51,6 +51,7 @@ class HeldSource {
     view_.stats = pointer<RowStats>(aux_);
     view_.gain = vector_of(gain_, "the norm's weight");
     view_.shift = vector_of(shift_, "the norm's bias");
+    view_.tokens = pointer<int32_t>(aux_);
     view_.gain_offset = tensors.zero_centered ? 1 : 0;
   }
 
@@ -87,22 +88,6 @@ class HeldSource {
   std::array<Tensor, kMaxParts> parts_;
   Tensor aux_, gain_, shift_, keep_;
   Source view_{};
-};
-
-// Likewise for an operand.
-class HeldOperand {
- public:
-  explicit HeldOperand(const Operand& operand)
-      : data_(packed(operand.data)), scales_(packed(operand.scales)), spec_(operand.spec) {}
-
-  Fp8Operand view() const {
-    return {pointer<uint8_t>(data_), spec_.format, spec_.grain, pointer(scales_),
-            spec_.free_scales};
-  }
-
- private:
-  Tensor data_, scales_;
-  CastSpec spec_;
 };
 
 // Likewise for a cast with one scale, whose outputs it allocates.
@@ -207,49 +192,38 @@ class Adaptor final : public Backend {
   }
 
   Declined product(const Tensor& out, const ProductTensors& product) const override {
-    const int64_t rows = out.size(0);
-    const int64_t cols = out.size(1);
-    const int64_t n =
-        kernels_->pads_rows(product.left.spec.grain) ? product.left.data.size(0) : rows;
-    const int64_t m = kernels_->pads_columns() ? product.right.data.size(0) : padded(cols);
-    const bool in_place = n == rows && m == cols && is_packed(out);
-    // What is added afterwards must be added before rounding.
-    const Dtype out_dtype = dtype_of(out.scalar_type(), "the product");
-    const bool late_bias = product.bias.defined() && !kernels_->adds_bias(out_dtype);
-    const bool widen =
-        out_dtype != Dtype::Float32 && (late_bias || (product.accumulate && !in_place));
-    const bool direct = in_place && !widen;
-    const Tensor target =
-        direct ? out
-               : at::empty({n, m}, out.options().dtype(widen ? at::kFloat : out.scalar_type()));
-
-    Tensor bias;
-    if (product.bias.defined() && !late_bias) {
-      bias = packed(m == cols ? product.bias : at::constant_pad_nd(product.bias, {0, m - cols}));
-    }
     const Tensor scratch = scratch_beside(out, kernels_->product_scratch());
-    const HeldOperand left(product.left);
-    const HeldOperand right(product.right);
-    Product view{
-        .left = left.view(),
-        .right = right.view(),
-        .n = n,
-        .m = m,
-        .k = product.left.data.size(1),
-        .dtype = widen ? Dtype::Float32 : out_dtype,
-        .out = target.data_ptr(),
-        .bias = pointer(bias),
-        .accumulate = product.accumulate && direct,
-        .fast_accumulation = product.fast_accumulation,
-        .scratch = pointer(scratch),
-    };
-    const Tensor staging = scratch_beside(out, kernels_->product_staging(view));
-    view.staging = pointer(staging);
-    Declined answer = kernels_->product(view);
-    if (answer.declined) return answer;
-    finish_product(out, direct ? out : target.narrow(0, 0, rows).narrow(1, 0, cols),
-                   late_bias ? product.bias : Tensor(), product.accumulate);
+    const HeldProduct held(*kernels_, out, product, scratch);
+    Declined answer = kernels_->product(held.view());
+    if (!answer.declined) held.finish();
     return answer;
+  }
+
+  Declined products(at::ArrayRef<PlacedProduct> products) const override {
+    const Tensor scratch = scratch_beside(products.front().out, kernels_->product_scratch());
+    std::vector<HeldProduct> held;
+    std::vector<Product> views;
+    held.reserve(products.size());
+    views.reserve(products.size());
+    for (const auto& [out, product] : products) {
+      views.push_back(held.emplace_back(*kernels_, out, product, scratch).view());
+    }
+    Declined answer = kernels_->products(views);
+    if (answer.declined) return answer;
+    for (const HeldProduct& each : held) each.finish();
+    return answer;
+  }
+
+  Grouping grouping() const override { return kernels_->grouping(); }
+
+  void combine(const Tensor& out, const Tensor& rows, const Tensor& positions,
+               const Tensor& weights) const override {
+    kernels_->combine(routed_of(rows, positions), pointer<float>(weights), out.data_ptr());
+  }
+
+  void dot_rows(const Tensor& out, const Tensor& rows, const Tensor& positions,
+                const Tensor& tokens) const override {
+    kernels_->dot_rows(routed_of(rows, positions), tokens.data_ptr(), pointer<float>(out));
   }
 
   void update_scales(const Tensor& state, const ScaleUpdate& options, const Tensor& chosen_amax,

@@ -26,6 +26,12 @@ struct ProductTensors {
   bool fast_accumulation;
 };
 
+// One expert's share of a grouped product.
+struct PlacedProduct {
+  Tensor out;
+  ProductTensors product;
+};
+
 // As in Residual. All but `branch` may be undefined, and are otherwise contiguous.
 struct ResidualTensors {
   Tensor branch, skip, bias, mask;
@@ -60,6 +66,16 @@ class Backend {
 
   // No size is zero. If it declines, `out` is untouched.
   virtual Declined product(const Tensor& out, const ProductTensors& product) const = 0;
+
+  // None accumulates. If it declines, all are still to be done.
+  virtual Declined products(at::ArrayRef<PlacedProduct> products) const = 0;
+  virtual Grouping grouping() const = 0;
+
+  // As in KernelBackend. All tensors are contiguous, and `weights` may be undefined.
+  virtual void combine(const Tensor& out, const Tensor& rows, const Tensor& positions,
+                       const Tensor& weights) const = 0;
+  virtual void dot_rows(const Tensor& out, const Tensor& rows, const Tensor& positions,
+                        const Tensor& tokens) const = 0;
 
   // Takes only its options from `update`. The chosen tensors are contiguous, or undefined.
   virtual void update_scales(const Tensor& state, const ScaleUpdate& update,

@@ -20,6 +20,13 @@ inline bool is_packed(const Tensor& tensor) {
   return tensor.is_contiguous() && reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
 }
 
+// The same for each row of a matrix of bytes, with gaps between them.
+inline bool has_aligned_rows(const Tensor& bytes) {
+  return bytes.stride(-1) == 1 && bytes.stride(-2) >= bytes.size(-1) &&
+         bytes.stride(-2) % 16 == 0 &&
+         reinterpret_cast<uintptr_t>(bytes.const_data_ptr()) % 16 == 0;
+}
+
 inline Tensor packed(const Tensor& tensor) {
   return !tensor.defined() || is_packed(tensor) ? tensor
                                                 : tensor.clone(at::MemoryFormat::Contiguous);

@@ -30,10 +30,13 @@ struct SourceTensors {
   bool gated = false;
   Half half = Half::Both;
   bool zero_centered = false;
-  Tensor aux = {};  // a norm's statistics, or the gradient of an activation's output
+  Tensor aux = {};  // a norm's statistics, an activation's output gradient, or a gather's tokens
   Tensor gain = {};
   Tensor shift = {};
   Tensor keep = {};
+
+  // Unless the parts are stacked.
+  c10::SymInt rows() const { return (producer == Producer::Gather ? aux : parts[0]).sym_size(0); }
 };
 
 // A source whose tensors are known to fit together.

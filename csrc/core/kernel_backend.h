@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 #include <string>
 
 #include "core/grid.h"
@@ -65,6 +66,9 @@ struct Fp8Operand {
   Grain grain;
   const void* scale_inv;
   bool free_scales = false;  // finer scales that need not be powers of two; only on the right
+  int64_t stride = 0;        // between rows, if more than `k`: a multiple of 16
+
+  TFP8_INLINE int64_t row_stride(int64_t k) const { return larger(stride, k); }
 };
 
 // The gemm: out[n, m] = left[n, k] * right[m, k]^T + bias. `m` and `k` are multiples of 16; none is
@@ -177,6 +181,28 @@ struct Residual {
   void* out;
 };
 
+// Experts' rows, and the tokens that they belong to. All is contiguous.
+struct Routed {
+  const void* rows;          // [count, cols]
+  Dtype dtype;               // of the rows and of the tokens
+  const int32_t* positions;  // [tokens, choices]: each token's rows. Any other number means none.
+  int64_t count, cols, tokens, choices;
+
+  // Null if there is none.
+  TFP8_INLINE const void* row_of(int64_t slot) const {
+    const int64_t row = positions[slot];
+    if (row < 0 || row >= count) return nullptr;
+    return static_cast<const char*>(rows) + row * cols * size_of(dtype);
+  }
+};
+
+// How a backend multiplies groups of rows, each by the weight of its own expert.
+enum class Grouping {
+  Exact,     // products() over just the rows that hold tokens
+  Padded,    // products() over whole groups, whose fewer sizes need fewer plans
+  Borrowed,  // PyTorch's grouped product, which reads the sizes on the device
+};
+
 // Why a product was not computed. The caller then multiplies the same bytes with ATen.
 struct Declined {
   bool declined = false;
@@ -213,6 +239,19 @@ class KernelBackend {
   // Whether `m` must count all of the right operand's padding, which for MX goes beyond 16.
   virtual bool pads_columns() const { return true; }
   virtual Declined product(const Product& product) const = 0;
+  // Independent products, none of which accumulates. They may share their scratch.
+  virtual Declined products(std::span<const Product> products) const {
+    for (const Product& each : products) {
+      if (Declined answer = product(each); answer.declined) return answer;
+    }
+    return {};
+  }
+  virtual Grouping grouping() const = 0;
+
+  // out[tokens, cols]: each token's rows, times `weights` if given, summed in the order of choice.
+  virtual void combine(const Routed& routed, const float* weights, void* out) const = 0;
+  // out[tokens, choices]: the dot product of each row with its token's row of `tokens`.
+  virtual void dot_rows(const Routed& routed, const void* tokens, float* out) const = 0;
 
   virtual void update_scales(const ScaleUpdate& update) const = 0;
   virtual void norm_stats(const NormStats& norm) const = 0;

@@ -11,6 +11,7 @@ enum class Producer : int {
   Norm,            // (x - mean) * rstd * gain + shift
   Activation,      // act(x); gated, act(left half) * right half
   ActivationGrad,  // the gradient of that with respect to x, given `grad`
+  Gather,          // x[tokens[row]] * gain[row], or zero. Only for finer scales than one.
 };
 
 struct RowStats {
@@ -52,10 +53,21 @@ struct Source {
   const void* grad;  // [rows, width], contiguous, in `dtype`
   const RowStats* stats;
   Vector gain, shift;
-  float gain_offset;  // 1 for a zero-centred gain
+  float gain_offset;      // 1 for a zero-centred gain
+  const int32_t* tokens;  // for Gather, whose x is one part, and whose gain is FP32 or absent
 
   TFP8_INLINE bool has_row(int64_t row) const {
     return row < rows && (keep == nullptr || keep[row] != 0);
+  }
+
+  // The row of x that is gathered into `row`, or -1.
+  TFP8_INLINE int64_t token_of(int64_t row) const {
+    const int64_t token = has_row(row) ? tokens[row] : -1;
+    return token >= 0 && token < part_start[1] ? token : -1;
+  }
+
+  TFP8_INLINE float gain_of_row(int64_t row) const {
+    return gain.data == nullptr ? 1 : static_cast<const float*>(gain.data)[row];
   }
 
   // The column of the whole gradient at which the produced matrix starts.

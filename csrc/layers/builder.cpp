@@ -23,6 +23,35 @@ at::ScalarType autocast_dtype(const Tensor& input) {
 
 }  // namespace
 
+Linear decoded_linear(const ops::ProductArguments& product, const Tensor& input) {
+  const auto& [fields, weight, bias, state, weight_cast, main_grad] = product;
+  const at::ScalarType autocast = autocast_dtype(input);
+  const bool mixed = autocast != c10::ScalarType::Undefined;
+  const Plan plan = ops::decode_plan(fields);
+  Linear linear{.plan = plan,
+                .state = ops::decode_state(state, plan),
+                .weights = ops::decode_weights(weight, weight_cast, plan),
+                .bias = {},
+                .main_grad = main_grad,
+                .dtype = mixed ? autocast : input.scalar_type()};
+  TORCH_CHECK_VALUE(bias.empty() || bias.size() == weight.size(), weight.size(),
+                    " weights cannot share ", bias.size(), " biases");
+
+  const auto check_parameter = [&](const Tensor& parameter, const char* what) {
+    ops::check_device(parameter, what, input.device());
+    ops::check_floating(parameter, what);
+    TORCH_CHECK(mixed || parameter.scalar_type() == input.scalar_type(), "input is ",
+                c10::getDtypeNames(input.scalar_type()).first, " but ", what, " is ",
+                c10::getDtypeNames(parameter.scalar_type()).first,
+                ". Convert one of them, or use torch.autocast");
+  };
+  for (size_t i = 0; i < weight.size(); ++i) {
+    if (linear.weights.store != WeightStore::Frozen) check_parameter(weight[i], "weight");
+    if (!bias.empty()) check_parameter(bias[i], "bias");
+  }
+  return linear;
+}
+
 LayerBuilder::LayerBuilder(const Tensor& input,
                            const std::optional<ops::ParallelArguments>& parallel)
     : input_(input) {
@@ -70,35 +99,13 @@ LayerBuilder& LayerBuilder::add(const ops::NormArguments& norm) {
 Linear LayerBuilder::checked(const ops::ProductArguments& product) const {
   const auto& [fields, weight, bias, state, weight_cast, main_grad] = product;
   const c10::SymInt& width = widths_[0];
-  const at::ScalarType autocast = autocast_dtype(input_);
-  const bool mixed = autocast != c10::ScalarType::Undefined;
-  const Plan plan = ops::decode_plan(fields);
-  Linear linear{.plan = plan,
-                .state = ops::decode_state(state, plan),
-                .weights = ops::decode_weights(weight, weight_cast, plan),
-                .bias = {},
-                .main_grad = main_grad,
-                .dtype = mixed ? autocast : input_.scalar_type()};
-  TORCH_CHECK_VALUE(bias.empty() || bias.size() == weight.size(), weight.size(),
-                    " weights cannot share ", bias.size(), " biases");
-
-  const auto check_parameter = [&](const Tensor& parameter, const char* what) {
-    ops::check_device(parameter, what, input_.device());
-    ops::check_floating(parameter, what);
-    TORCH_CHECK(mixed || parameter.scalar_type() == input_.scalar_type(), "input is ",
-                c10::getDtypeNames(input_.scalar_type()).first, " but ", what, " is ",
-                c10::getDtypeNames(parameter.scalar_type()).first,
-                ". Convert one of them, or use torch.autocast");
-  };
+  Linear linear = decoded_linear(product, input_);
   for (size_t i = 0; i < weight.size(); ++i) {
     ops::check_matrix(weight[i], "weight");
-    if (linear.weights.store != WeightStore::Frozen) check_parameter(weight[i], "weight");
     TORCH_CHECK(weight[i].sym_size(1) == width, "input has ", width,
                 " features, but the weight of shape ", weight[i].sym_sizes(), " takes ",
                 weight[i].sym_size(1));
-    if (bias.empty()) continue;
-    check_parameter(bias[i], "bias");
-    ops::check_shape(bias[i], "bias", {weight[i].sym_size(0)}, input_.device());
+    if (!bias.empty()) ops::check_shape(bias[i], "bias", {weight[i].sym_size(0)}, input_.device());
   }
   if (main_grad.defined()) {
     ops::check_shape(main_grad, "main_grad", {linear.weights.rows(), width}, input_.device());

@@ -5,6 +5,9 @@
 
 namespace tfp8::layers {
 
+// With everything but the weight's shape checked, and no bias yet.
+Linear decoded_linear(const ops::ProductArguments& product, const Tensor& input);
+
 class LayerBuilder {
  public:
   explicit LayerBuilder(const Tensor& input,

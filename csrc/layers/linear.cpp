@@ -68,11 +68,20 @@ Operand transposed_weight(const Linear& linear) {
   return std::move(flipped ? cast.straight : cast.transposed);
 }
 
+// A frozen weight has a matrix for each expert already.
+Operand by_expert(const Linear& linear, const Operand& weight, bool transposed) {
+  const bool joined = linear.stack && weight.data.defined() && weight.data.dim() == 2;
+  return joined ? linear.stack->operand_of(weight, transposed) : weight;
+}
+
 // The weight of a product in high precision.
 Tensor plain_weight(const Linear& linear) {
   const Weights& weights = linear.weights;
-  if (weights.store != WeightStore::Frozen) return plain({weights.parts}, linear.dtype);
-  return rounded(dequantize_stored(weights.straight.data, weights.straight.scales), linear.dtype);
+  if (weights.store == WeightStore::Frozen) {
+    return rounded(dequantize_stored(weights.straight.data, weights.straight.scales), linear.dtype);
+  }
+  const Tensor matrix = plain({weights.parts}, linear.dtype);
+  return linear.stack ? linear.stack->weights_of(matrix) : matrix;
 }
 
 bool dgrad_is_fp8(const Linear& linear) {
@@ -85,6 +94,12 @@ bool dgrad_is_fp8(const Linear& linear) {
 bool folds_row_scales(const Linear& linear) {
   const Weights& weights = linear.weights;
   return weights.store == WeightStore::Frozen && weights.straight.spec.grain == Grain::Row;
+}
+
+SourceTensors with_row_scales(const Linear& linear, const Tensor& grad) {
+  const Operand& stored = linear.weights.straight;
+  if (!linear.stack) return times_row_scales(grad, stored);
+  return {{linear.stack->spread(stored.scales.squeeze(2), grad.sym_size(0)) * grad}};
 }
 
 bool records_amax(const Linear& linear, Role role) {
@@ -105,6 +120,7 @@ void Linear::list_parameters(Slots& slots) {
 
 void Linear::list_saved(Slots& slots) {
   slots.push_back(&weight_record);
+  if (stack) slots.insert(slots.end(), {&stack->groups.ends, &stack->groups.table});
   for (Tensor& part : weights.parts) slots.push_back(&part);
   if (weights.store != WeightStore::Plain) {
     slots.insert(slots.end(), {&weights.straight.data, &weights.straight.scales,
@@ -124,13 +140,14 @@ CastOutputs Linear::input_layouts() const {
 // One read of the gradient gives both layouts and the bias gradient.
 CastOutputs Linear::gradient_layouts() const {
   return {needs.input && dgrad_is_fp8(*this) && !folds_row_scales(*this),
-          needs.weight && is_fp8(plan.weight_grad), needs.bias ? bias_dtype : std::nullopt};
+          needs.weight && is_fp8(plan.weight_grad),
+          needs.bias && !stack ? bias_dtype : std::nullopt};
 }
 
 bool Linear::reads_plain_gradient() const {
   const CastOutputs layouts = gradient_layouts();
   return needs.input != layouts.straight || needs.weight != layouts.transposed ||
-         (needs.bias && !is_wanted(layouts));
+         (needs.bias && (stack || !is_wanted(layouts)));
 }
 
 CastResult Linear::cast(Role role, const SourceTensors& source, CastOutputs outputs) const {
@@ -152,23 +169,33 @@ void Linear::note_cast(Role role, const SourceTensors& source, const CastResult&
 
 Factors Linear::factors(const Operand& input, const Tensor& plain_input,
                         const c10::SymInt& tokens) {
+  const Operand weight = forward_weight(*this);
   return {.input = input,
-          .weight = forward_weight(*this),
+          .weight = is_fp8(plan.forward) ? by_expert(*this, weight, /*transposed=*/false) : weight,
           .plain_input = plain_input,
           .plain_weight = is_fp8(plan.forward) ? Tensor() : plain_weight(*this),
           .bias = rounded(std::exchange(bias, Tensor()), dtype),
-          .sizes = {tokens, weights.rows(), weights.cols()},
+          .sizes = {tokens, outputs(), inputs()},
           .dtype = dtype,
-          .precision = plan.forward};
+          .precision = plan.forward,
+          .stack = stack};
 }
 
 Tensor Factors::multiply() const {
+  if (stack && is_fp8(precision)) {
+    return ops::grouped_product(input, weight, stack->groups, sizes, bias, dtype,
+                                is_fast(precision));
+  }
+  if (stack) {
+    const Tensor sums = ops::grouped_matmul(plain_input, plain_weight, stack->groups);
+    return bias.defined() ? sums + stack->spread(bias, sizes.rows) : sums;
+  }
   if (!is_fp8(precision)) return at::linear(plain_input, plain_weight, bias);
   return ops::product(input, weight, sizes, bias, dtype, is_fast(precision));
 }
 
 Linear::Gradient Linear::gradient(const SourceTensors& source, bool also_plain) const {
-  Gradient grad{.cast = {}, .plain = {}, .tokens = source.parts[0].sym_size(0)};
+  Gradient grad{.cast = {}, .plain = {}, .tokens = source.rows()};
   if (is_wanted(gradient_layouts())) grad.cast = cast(kGradOutput, source, gradient_layouts());
   if (also_plain || reads_plain_gradient()) grad.plain = plain(source, dtype);
   return grad;
@@ -177,21 +204,28 @@ Linear::Gradient Linear::gradient(const SourceTensors& source, bool also_plain) 
 void Linear::add_input_gradient(const Gradient& grad, at::ScalarType input_dtype,
                                 Tensor& sum) const {
   if (!dgrad_is_fp8(*this)) {
-    const Tensor term = rounded(grad.plain.mm(plain_weight(*this)), input_dtype);
+    const Tensor weight = plain_weight(*this);
+    const Tensor sums = stack
+                            ? ops::grouped_matmul(grad.plain, weight.transpose(1, 2), stack->groups)
+                            : grad.plain.mm(weight);
+    const Tensor term = rounded(sums, input_dtype);
     sum = sum.defined() ? sum.add_(term) : term;
     return;
   }
   const bool fast = is_fast(plan.input_grad);
   const Operand dy =
       folds_row_scales(*this)
-          ? cast(kGradOutput, times_row_scales(grad.plain, weights.straight), {.straight = true})
-                .straight
+          ? cast(kGradOutput, with_row_scales(*this, grad.plain), {.straight = true}).straight
           : grad.cast.straight;
-  if (sum.defined()) {
-    ops::product_into(sum, dy, transposed_weight(*this), weights.rows(), /*accumulate=*/true, fast);
+  const Operand weight = by_expert(*this, transposed_weight(*this), /*transposed=*/true);
+  const ops::ProductSizes sizes{grad.tokens, inputs(), outputs()};
+  if (stack) {
+    TORCH_INTERNAL_ASSERT(!sum.defined(), "experts share their input with no other projection");
+    sum = ops::grouped_product(dy, weight, stack->groups, sizes, {}, input_dtype, fast);
+  } else if (sum.defined()) {
+    ops::product_into(sum, dy, weight, sizes.depth, /*accumulate=*/true, fast);
   } else {
-    sum = ops::product(dy, transposed_weight(*this), {grad.tokens, weights.cols(), weights.rows()},
-                       {}, input_dtype, fast);
+    sum = ops::product(dy, weight, sizes, {}, input_dtype, fast);
   }
 }
 
@@ -199,13 +233,17 @@ Tensor Linear::weight_gradient(const Gradient& grad, const Operand& input_transp
                                const Tensor& plain_input) const {
   const at::ScalarType weight_dtype = weights.parts[0].scalar_type();
   if (!is_fp8(plan.weight_grad)) {
-    const Tensor result = grad.plain.t().mm(plain_input);
+    const Tensor result =
+        stack
+            ? stack->matrix_of(ops::grouped_matmul(grad.plain.t(), plain_input.t(), stack->groups))
+            : grad.plain.t().mm(plain_input);
     if (!main_grad.defined()) return rounded(result, weight_dtype);
     plan.overwrite_main_grad ? main_grad.copy_(result) : main_grad.add_(result);
     return {};
   }
   const Operand& dy = grad.cast.transposed;
   const bool fast = is_fast(plan.weight_grad);
+  if (stack) return stack->matrix_gradient(dy, input_transposed, weight_dtype, fast);
   if (main_grad.defined()) {
     ops::product_into(main_grad, dy, input_transposed, grad.tokens, !plan.overwrite_main_grad,
                       fast);
@@ -231,6 +269,7 @@ void Linear::share_out(const Tensor& weight_grad, Tensor* out) const {
 }
 
 Tensor Linear::bias_gradient(const Gradient& grad) const {
+  if (stack) return rounded(stack->sums(grad.plain), bias_dtype.value_or(dtype));
   if (is_wanted(gradient_layouts())) return grad.cast.sums;
   return rounded(grad.plain.sum(0), bias_dtype.value_or(dtype));
 }

@@ -2,6 +2,7 @@
 // (gemms) give the output (fprop), the input's gradient (dgrad) and the weight's (wgrad).
 #pragma once
 
+#include "layers/stack.h"
 #include "layers/step.h"
 #include "ops/arguments.h"
 
@@ -24,6 +25,7 @@ struct Factors {
   ops::ProductSizes sizes;
   at::ScalarType dtype;
   Precision precision;
+  std::optional<Stack> stack;
 
   Tensor multiply() const;
 };
@@ -41,6 +43,12 @@ struct Linear {
   // The FP8 weight is not kept for backward: that would defeat FSDP's resharding. It is cast again
   // at this record's scale.
   Tensor weight_record = {};
+  // For experts. The weight is then the stack's matrix, or if frozen [experts, outputs, inputs],
+  // and the bias is [experts, outputs].
+  std::optional<Stack> stack = {};
+
+  c10::SymInt outputs() const { return stack ? stack->outputs : weights.rows(); }
+  c10::SymInt inputs() const { return stack ? stack->inputs : weights.cols(); }
 
   // As for a step.
   void list_parameters(Slots& slots);

@@ -3,32 +3,18 @@
 #include <ATen/SavedTensorHooks.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
+#include "ops/matmul.h"
+
 namespace tfp8::layers {
 namespace {
 
-bool cpu_multiplies_bf16() {
-#ifdef __x86_64__
-  return __builtin_cpu_supports("avx512bf16");
-#else
-  return false;
-#endif
-}
-
-// Most CPUs multiply 16-bit matrices many times slower than they widen them.
-bool widens(const Tensor& tensor) {
-  const bool native = tensor.scalar_type() == at::kBFloat16 && cpu_multiplies_bf16();
-  return tensor.is_cpu() && tensor.element_size() == 2 && !native;
-}
+using ops::multiplied;
+using ops::widens;
 
 // Selective checkpointing keeps an operator's output, and hands it out again when it recomputes.
 bool outputs_may_be_kept() {
   return c10::impl::TorchDispatchModeTLS::stack_len() > 0 &&
          at::SavedTensorDefaultHooks::get_hooks().has_value();
-}
-
-Tensor multiplied(const Tensor& left, const Tensor& right) {
-  if (!widens(left)) return left.mm(right);
-  return left.to(at::kFloat).mm(right.to(at::kFloat)).to(left.scalar_type());
 }
 
 // In place, so that the wide matrix is read and written once.

@@ -21,7 +21,14 @@ Tensors layer(const Tensor& input, at::IntArrayRef fields, at::ArrayRef<double> 
               at::TensorList tensors, at::TensorList state) {
   LayerBuilder builder(input);
   for (const ops::StepArguments& step : ops::decode_steps(fields, numbers, tensors, state)) {
-    std::visit([&](const auto& arguments) { builder.add(arguments); }, step);
+    const auto add = [&]<class Arguments>(const Arguments& arguments) {
+      if constexpr (requires { builder.add(arguments); }) {
+        builder.add(arguments);
+      } else {
+        TORCH_CHECK_VALUE(false, "the steps ", fields, " route tokens, and need expert_layer");
+      }
+    };
+    std::visit(add, step);
   }
   return builder.run({});
 }

@@ -1,5 +1,6 @@
 // Weights that arrive in FP8, frozen or gathered: unpadded, in one layout, and with their scales as
-// a checkpoint holds them. docs/frozen-weights.md gives those shapes.
+// a checkpoint holds them. docs/frozen-weights.md gives those shapes. Experts' bytes and scales
+// have a first axis more, and row or tile scales.
 #pragma once
 
 #include "backends/operand.h"
@@ -22,7 +23,7 @@ SourceTensors times_row_scales(const Tensor& grad, const Operand& stored);
 // In FP32. The shape and dtype of `scale_inv` give its grain.
 Tensor dequantize_stored(const Tensor& bytes, const Tensor& scale_inv);
 
-// With zeros, to multiples of the steps.
+// With zeros along the last two axes, to multiples of the steps.
 Tensor padded_to(const Tensor& matrix, int64_t row_step, int64_t col_step);
 
 }  // namespace tfp8::layers

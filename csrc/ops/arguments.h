@@ -77,8 +77,35 @@ struct ProjectionArguments {
   std::vector<AdapterArguments> adapters = {};
 };
 
+// Each expert's rows, as ranges of one matrix. A range is a multiple of 16 long, and padded with
+// zeros. Rows after the last range are zero too.
+struct Groups {
+  Tensor ends;  // int32 [experts]
+  // On the host, int32 [2, experts]: the ends, and the rows that are no padding. Without it, no
+  // range may be empty, and the last ends with the matrix.
+  Tensor table;
+};
+
+// Which of those rows each token has. A slot is one choice of one token. Indices are int32.
+struct Routing {
+  Tensor positions;  // [tokens, choices]: the slot's row, or -1
+  Tensor slots;      // [rows]: the row's slot; 0 for padding
+  Tensor tokens;     // [rows]: the row's token; -1 for padding
+  Tensor keep;       // [rows]: false for padding
+  Groups groups;
+};
+
+// The routing weights, [tokens, choices], may be undefined.
+struct GatherArguments {
+  Tensor weights;
+};
+
+struct CombineArguments {
+  Tensor weights;
+};
+
 // The projections in one list read the same input.
-using StepArguments =
-    std::variant<NormArguments, std::vector<ProjectionArguments>, ActivationArguments>;
+using StepArguments = std::variant<NormArguments, std::vector<ProjectionArguments>,
+                                   ActivationArguments, GatherArguments, CombineArguments>;
 
 }  // namespace tfp8::ops

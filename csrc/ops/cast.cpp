@@ -15,6 +15,8 @@ using Tensors4 = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
 void check_cast(const CheckedSource& source, const CastSpec& spec, const StoredScale& stored) {
   dtype_of(source.first().scalar_type(), "an FP8 cast's input");
+  TORCH_CHECK_VALUE(source.tensors.producer != Producer::Gather,
+                    "gathered rows cannot be cast with one scale: use cast_blocks");
   const bool has_stored = stored.record.defined();
   TORCH_CHECK_VALUE(has_stored == (spec.source != ScaleSource::Measured), "scale source ",
                     static_cast<int>(spec.source), has_stored ? " takes no" : " needs a",

@@ -30,6 +30,8 @@ enum PlanField : size_t {
   kPlanSize = kForward + 5,
 };
 
+enum RoutingField : size_t { kPositions, kSlots, kTokens, kKeep, kEnds, kTable };
+
 enum ParallelField : size_t { kSize, kRank, kSplit, kSequence, kParallelSize };
 
 // `weight_cast` is empty, or a hint, or the first two of these, or all four.
@@ -52,7 +54,7 @@ bool is_frozen(at::TensorList weight) {
                       [](const Tensor& part) { return part.is_floating_point(); });
 }
 
-enum class StepKind { Norm, Projections, Activation };
+enum class StepKind { Norm, Projections, Activation, Gather, Combine };
 
 template <class T>
 class Reader {
@@ -104,11 +106,15 @@ struct StepReader {
   }
 
   StepArguments step() {
-    switch (decode_enum(fields.next(), StepKind::Activation, "step")) {
+    switch (decode_enum(fields.next(), StepKind::Combine, "step")) {
       case StepKind::Norm:
         return norm();
       case StepKind::Activation:
         return ActivationArguments{decode_activation(fields.next()), flag()};
+      case StepKind::Gather:
+        return GatherArguments{flag() ? tensors.next() : Tensor()};
+      case StepKind::Combine:
+        return CombineArguments{flag() ? tensors.next() : Tensor()};
       case StepKind::Projections:
         break;
     }
@@ -171,7 +177,7 @@ SourceTensors decode_producer(at::IntArrayRef fields) {
   std::copy(fields.begin(), fields.end(), producer.begin());
   return {.parts = {},
           .side_by_side = producer[kSideBySide] != 0,
-          .producer = decode_enum(producer[kKind], Producer::ActivationGrad, "producer"),
+          .producer = decode_enum(producer[kKind], Producer::Gather, "producer"),
           .activation = decode_activation(producer[kActivation]),
           .gated = producer[kGated] != 0,
           .half = decode_enum(producer[kHalf], Half::Value, "half"),
@@ -250,6 +256,23 @@ std::optional<ParallelArguments> decode_parallel(std::optional<std::string_view>
   return ParallelArguments{*group, fields[kSize], fields[kRank],
                            decode_enum(fields[kSplit], Split::Row, "split"),
                            fields[kSequence] != 0};
+}
+
+std::vector<Tensor> encode_routing(const Routing& routing) {
+  std::vector<Tensor> tensors = {routing.positions, routing.slots, routing.tokens, routing.keep,
+                                 routing.groups.ends};
+  if (routing.groups.table.defined()) tensors.push_back(routing.groups.table);
+  return tensors;
+}
+
+Routing decode_routing(at::TensorList tensors) {
+  TORCH_CHECK_VALUE(tensors.size() == kTable || tensors.size() == kTable + 1, "routing must hold ",
+                    size_t{kTable}, " or ", kTable + 1, " tensors, not ", tensors.size());
+  return {tensors[kPositions],
+          tensors[kSlots],
+          tensors[kTokens],
+          tensors[kKeep],
+          {tensors[kEnds], tensors.size() > kTable ? tensors[kTable] : Tensor()}};
 }
 
 std::vector<StepArguments> decode_steps(at::IntArrayRef fields, at::ArrayRef<double> numbers,

@@ -32,6 +32,9 @@ Weights decode_weights(at::TensorList weight, at::TensorList weight_cast, const 
 std::optional<ParallelArguments> decode_parallel(std::optional<std::string_view> group,
                                                  at::IntArrayRef fields);
 
+std::vector<Tensor> encode_routing(const Routing& routing);
+Routing decode_routing(at::TensorList tensors);
+
 // The lists of the `layer` operator. The result points into them.
 std::vector<StepArguments> decode_steps(at::IntArrayRef fields, at::ArrayRef<double> numbers,
                                         at::TensorList tensors, at::TensorList state);

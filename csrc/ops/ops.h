@@ -6,6 +6,7 @@
 
 #include "backends/operand.h"
 #include "core/kernel_backend.h"
+#include "ops/arguments.h"
 
 namespace tfp8::ops {
 
@@ -35,6 +36,21 @@ Tensor product(const Operand& left, const Operand& right, ProductSizes sizes, co
                at::ScalarType dtype, bool fast_accumulation);
 void product_into(const Tensor& out, const Operand& left, const Operand& right, c10::SymInt depth,
                   bool accumulate, bool fast_accumulation);
+
+// A product for each expert (grouped gemm), in one of two forms:
+//   left[rows, k] and right[experts, cols, k] give [rows, cols]. The groups divide the rows.
+//   left[rows, k] and right[cols, k] give [experts, rows, cols]. The groups divide k.
+// Each expert has a grid of scales if it has a matrix. `bias` is [experts, cols], in the first
+// form.
+Tensor grouped_product(const Operand& left, const Operand& right, const Groups& groups,
+                       ProductSizes sizes, const Tensor& bias, at::ScalarType dtype,
+                       bool fast_accumulation);
+// The same in high precision, from operands that are not padded.
+Tensor grouped_matmul(const Tensor& left, const Tensor& right, const Groups& groups);
+
+// As in KernelBackend. `weights` may be undefined, and is otherwise FP32 (FP64 for FP64 rows).
+Tensor combine(const Tensor& rows, const Tensor& positions, const Tensor& weights);
+Tensor dot_rows(const Tensor& rows, const Tensor& positions, const Tensor& tokens);
 
 // The first `rows` and `cols` of an operand, in FP32.
 Tensor dequantize(const Operand& operand, c10::SymInt rows, c10::SymInt cols);

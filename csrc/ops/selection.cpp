@@ -31,7 +31,7 @@ std::atomic<bool> guest_failed = false;
 // If the CPU stands in for a card, the tests supply PyTorch's GPU operators too.
 std::atomic<bool> guest_is_card = false;
 // For each Borrowed: the cards', and last the guest's.
-std::array<std::array<std::atomic<Verdict>, kMostCards + 1>, 2> borrowed_verdicts;
+std::array<std::array<std::atomic<Verdict>, kMostCards + 1>, 3> borrowed_verdicts;
 std::atomic<const Backend*> chosen_for_cpu = nullptr;
 std::atomic<void (*)(const std::string&)> warning_handler = nullptr;
 thread_local const Backend* under_probe = nullptr;
@@ -135,9 +135,11 @@ std::string fault_of(Probe probe, c10::Device device) {
 const char* name_of(Borrowed kernel) {
   switch (kernel) {
     case Borrowed::Flash:
-      return "FLASH";
+      return "FLASH ATTENTION";
     case Borrowed::Efficient:
-      return "MEMORY-EFFICIENT";
+      return "MEMORY-EFFICIENT ATTENTION";
+    case Borrowed::Grouped:
+      return "GROUPED PRODUCT";
   }
   TORCH_INTERNAL_ASSERT(false);
 }
@@ -183,9 +185,9 @@ bool passes(Borrowed kernel, Probe probe, c10::Device device) {
   const std::string fault = fault_of(probe, device);
   verdict = fault.empty() ? Verdict::Passed : Verdict::Failed;
   if (fault.empty()) return true;
-  warn_once(c10::str("PYTORCH'S ", name_of(kernel), " ATTENTION FAILED ITS SELF-TEST on ", device,
-                     ": ", fault,
-                     ". Attention takes another route, which is correct but slower. Run "
+  warn_once(c10::str("PYTORCH'S ", name_of(kernel), " FAILED ITS SELF-TEST on ", device, ": ",
+                     fault, kernel == Borrowed::Grouped ? ". Experts take" : ". Attention takes",
+                     " another route, which is correct but slower. Run "
                      "`transformer-fp8 check` for details"));
   return false;
 }
@@ -193,6 +195,14 @@ bool passes(Borrowed kernel, Probe probe, c10::Device device) {
 bool flash_attention_works(c10::Device device) {
   return is_card(device) && current_mode != Mode::Portable &&
          passes(Borrowed::Flash, probe_flash_attention, device);
+}
+
+bool grouped_product_works(c10::Device device) {
+  if (!is_card(device)) return false;
+  // A fake tensor may name a card that this machine lacks.
+  if (device.is_cuda() && device.index() >= at::detail::getCUDAHooks().deviceCount()) return false;
+  return backend_for(device).grouping() == Grouping::Borrowed &&
+         passes(Borrowed::Grouped, probe_grouped_product, device);
 }
 
 std::vector<std::string> cpu_backend_names() {

@@ -46,8 +46,8 @@ void bar_product(Grain grain, const std::string& fault);
 // Declines if the probe barred that product.
 Declined barred_product(const Backend& backend, Grain grain);
 
-// PyTorch's private attention operators for a GPU. We assume more than their schemas say.
-enum class Borrowed { Flash, Efficient };
+// PyTorch's private operators for a GPU. We assume more than their schemas say.
+enum class Borrowed { Flash, Efficient, Grouped };
 // Compares operators with float64 on a little data. Returns what went wrong, or nothing.
 using Probe = std::string (*)(c10::Device);
 // False on a card where the probe fails. The first call for a card runs it, and warns if so.
@@ -56,6 +56,12 @@ bool passes(Borrowed kernel, Probe probe, c10::Device device);
 // False off a card too.
 bool flash_attention_works(c10::Device device);
 std::string probe_flash_attention(c10::Device device);
+
+// PyTorch prepares each group in one thread of a single block.
+constexpr int64_t kMostBorrowedGroups = 1023;
+// Whether experts can leave the sizes of their groups on this device.
+bool grouped_product_works(c10::Device device);
+std::string probe_grouped_product(c10::Device device);
 
 #ifdef TFP8_CUDA
 std::unique_ptr<KernelBackend> make_cuda_backend(int device);

@@ -36,11 +36,21 @@ CheckedSource checked_source(at::TensorList input, at::IntArrayRef producer,
   tensors.shift = shift.value_or(Tensor());
   tensors.keep = keep.value_or(Tensor());
   const bool norm = tensors.producer == Producer::Norm;
+  const bool gather = tensors.producer == Producer::Gather;
   TORCH_CHECK_VALUE(
-      tensors.aux.defined() == (norm || tensors.producer == Producer::ActivationGrad) &&
-          tensors.gain.defined() == norm && (norm || !tensors.shift.defined()),
+      tensors.aux.defined() == (norm || gather || tensors.producer == Producer::ActivationGrad) &&
+          (gather || tensors.gain.defined() == norm) && (norm || !tensors.shift.defined()),
       "aux, gain and shift do not match producer ", producer);
-  if (norm) {
+  if (gather) {
+    TORCH_CHECK_VALUE(input.size() == 1, "a gather reads one matrix, not ", input.size());
+    rows = tensors.aux.sym_numel();
+    check_shape(tensors.aux, "the rows' tokens", {rows}, device);
+    check_dtype(tensors.aux, "the rows' tokens", at::kInt);
+    if (tensors.gain.defined()) {
+      check_shape(tensors.gain, "the rows' weights", {rows}, device);
+      check_dtype(tensors.gain, "the rows' weights", at::toOpMathType(first.scalar_type()));
+    }
+  } else if (norm) {
     check_shape(tensors.aux, "the norm's statistics", {rows, 2}, device);
     check_dtype(tensors.aux, "the norm's statistics", at::toOpMathType(first.scalar_type()));
     check_shape(tensors.gain, "the norm's weight", {cols}, device);

@@ -115,6 +115,22 @@ class Fenced final : public KernelBackend {
     return answer;
   }
 
+  Grouping grouping() const override { return inner_->grouping(); }
+
+  void combine(const Routed& routed, const float* weights, void* out) const override {
+    Outputs outputs;
+    outputs.replace(out, routed.tokens * routed.cols * size_of(routed.dtype));
+    inner_->combine(routed, weights, out);
+    outputs.copy_back();
+  }
+
+  void dot_rows(const Routed& routed, const void* tokens, float* out) const override {
+    Outputs outputs;
+    outputs.replace(out, 4 * routed.tokens * routed.choices);
+    inner_->dot_rows(routed, tokens, out);
+    outputs.copy_back();
+  }
+
   void update_scales(const ScaleUpdate& update) const override { inner_->update_scales(update); }
 
   void norm_stats(const NormStats& original) const override {

@@ -2,6 +2,7 @@
 #include "backends/cpu/backend.h"
 
 #include <algorithm>
+#include <atomic>
 
 #include "core/history.h"
 
@@ -33,6 +34,52 @@ float* thread_scratch(int64_t floats) {
   lines.resize(std::max<size_t>(lines.size(), ceil_div(floats, 16)));
   return reinterpret_cast<float*>(lines.data());
 }
+
+// A product in equal blocks, as large as fit in cache, and a whole number of them for each thread.
+class Blocks {
+ public:
+  Blocks(const Product& product, const ProductKernel& kernel, int64_t threads)
+      : product_(&product),
+        kernel_(&kernel),
+        row_steps_(ceil_div(product.n, kernel.row_step)),
+        col_steps_(ceil_div(product.m, kernel.col_step)),
+        down_(ceil_div(product.n, kernel.max_rows)),
+        across_(ceil_div(product.m, kernel.max_cols)) {
+    while (count() % threads != 0 && count() < 8 * threads) {
+      if (across_ < col_steps_ && product.m / across_ >= product.n / down_) {
+        ++across_;
+      } else if (down_ < row_steps_) {
+        ++down_;
+      } else {
+        break;
+      }
+    }
+  }
+
+  int64_t count() const { return down_ * across_; }
+
+  void multiply(int64_t block) const {
+    const int64_t i = block % down_;
+    const int64_t j = block / down_;
+    kernel_->run(*product_,
+                 {row_at(i), row_at(i + 1) - row_at(i), col_at(j), col_at(j + 1) - col_at(j)},
+                 thread_scratch(kernel_->scratch_floats(*product_)));
+  }
+
+ private:
+  int64_t row_at(int64_t i) const {
+    return std::min(product_->n, i * row_steps_ / down_ * kernel_->row_step);
+  }
+  int64_t col_at(int64_t j) const {
+    return std::min(product_->m, j * col_steps_ / across_ * kernel_->col_step);
+  }
+
+  const Product* product_;
+  const ProductKernel* kernel_;
+  int64_t row_steps_, col_steps_, down_, across_;
+};
+
+int64_t multiplies(const Product& product) { return product.n * product.m * product.k; }
 
 class CpuBackend final : public KernelBackend {
  public:
@@ -113,42 +160,45 @@ class CpuBackend final : public KernelBackend {
 
   Declined product(const Product& product) const override {
     if (kernels_.product == nullptr) return {.declined = true, .warning = {}};
-    const ProductKernel& kernel = kernels_.product(product);
-    const int64_t threads = std::clamp<int64_t>(
-        product.n * product.m * product.k / kMultipliesPerThread, 1, threads_.count());
+    const int64_t threads = threads_for(multiplies(product));
+    const Blocks blocks(product, kernels_.product(product), threads);
+    for_ranges(blocks.count(), ceil_div(blocks.count(), threads), [&](int64_t begin, int64_t end) {
+      for (int64_t block = begin; block < end; ++block) blocks.multiply(block);
+    });
+    return {};
+  }
 
-    // Equal blocks, as large as fit in cache, and a whole number of them for each thread.
-    const int64_t row_steps = ceil_div(product.n, kernel.row_step);
-    const int64_t col_steps = ceil_div(product.m, kernel.col_step);
-    int64_t down = ceil_div(product.n, kernel.max_rows);
-    int64_t across = ceil_div(product.m, kernel.max_cols);
-    while (down * across % threads != 0 && down * across < 8 * threads) {
-      if (across < col_steps && product.m / across >= product.n / down) {
-        ++across;
-      } else if (down < row_steps) {
-        ++down;
-      } else {
-        break;
-      }
+  // Experts differ in size, so each thread takes the next block when it is free.
+  Declined products(std::span<const Product> products) const override {
+    if (kernels_.product == nullptr) return {.declined = true, .warning = {}};
+    int64_t total = 0;
+    for (const Product& product : products) total += multiplies(product);
+    const int64_t threads = threads_for(total);
+    std::vector<std::pair<Blocks, int64_t>> tasks;
+    for (const Product& product : products) {
+      const int64_t share = ceil_div(multiplies(product) * threads, total);
+      const Blocks blocks(product, kernels_.product(product), share);
+      for (int64_t block = 0; block < blocks.count(); ++block) tasks.emplace_back(blocks, block);
     }
-
-    for_ranges(down * across, ceil_div(down * across, threads), [&](int64_t begin, int64_t end) {
-      float* scratch = thread_scratch(kernel.scratch_floats(product));
-      for (int64_t task = begin; task < end; ++task) {
-        const auto row_at = [&](int64_t i) {
-          return std::min(product.n, i * row_steps / down * kernel.row_step);
-        };
-        const auto col_at = [&](int64_t i) {
-          return std::min(product.m, i * col_steps / across * kernel.col_step);
-        };
-        const int64_t i = task % down;
-        const int64_t j = task / down;
-        kernel.run(product,
-                   {row_at(i), row_at(i + 1) - row_at(i), col_at(j), col_at(j + 1) - col_at(j)},
-                   scratch);
+    std::atomic<size_t> next = 0;
+    for_ranges(threads, 1, [&](int64_t /*begin*/, int64_t /*end*/) {
+      for (size_t task = next++; task < tasks.size(); task = next++) {
+        tasks[task].first.multiply(tasks[task].second);
       }
     });
     return {};
+  }
+
+  Grouping grouping() const override { return Grouping::Exact; }
+
+  void combine(const Routed& routed, const float* weights, void* out) const override {
+    for_each(routed.tokens, routed.choices * routed.cols,
+             [&](int64_t token) { kernels_.combine_token(routed, weights, token, out); });
+  }
+
+  void dot_rows(const Routed& routed, const void* tokens, float* out) const override {
+    for_each(routed.tokens, routed.choices * routed.cols,
+             [&](int64_t token) { kernels_.dot_token(routed, tokens, token, out); });
   }
 
   void update_scales(const ScaleUpdate& update) const override {
@@ -198,6 +248,10 @@ class CpuBackend final : public KernelBackend {
     for_ranges(size, grain, [&](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) body(i);
     });
+  }
+
+  int64_t threads_for(int64_t work) const {
+    return std::clamp<int64_t>(work / kMultipliesPerThread, 1, threads_.count());
   }
 
   float run_pass(const CastPass& pass) const {

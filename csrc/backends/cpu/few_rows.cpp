@@ -90,16 +90,17 @@ void multiply_rows(const float* tokens, int64_t stride, const Rows& weight, int6
   };
 
   // The rows after these follow in memory, and are fetched in address order meanwhile.
-  const uint8_t* ahead = data + (first + 2 * int64_t{rows} <= weight.grid.rows ? rows * depth : 0);
+  const bool has_next = first + 2 * int64_t{rows} <= weight.grid.rows;
+  const uint8_t* ahead = has_next ? weight.at(first + rows, 0) : data;
   int64_t k = 0;
   for (; k + kStep <= depth; k += kStep) {
 #pragma GCC unroll 4
     for (int64_t i = 0; i < rows * kStep; i += 64) __builtin_prefetch(ahead + rows * k + i, 0, 2);
-    step(k, data + k, depth);
+    step(k, data + k, weight.stride);
   }
   if (k < depth) {
     uint8_t tail[rows][kStep] = {};
-    for (int r = 0; r < rows; ++r) memcpy(tail[r], data + r * depth + k, depth - k);
+    for (int r = 0; r < rows; ++r) memcpy(tail[r], weight.at(first + r, k), depth - k);
     step(k, tail[0], kStep);
   }
 
@@ -109,7 +110,7 @@ void multiply_rows(const float* tokens, int64_t stride, const Rows& weight, int6
 #pragma GCC unroll 4
   for (int r = 0; r < rows; ++r) {
     const float of_row = weight.grid.grain == Grain::Row ? weight.scale_inv(first + r, 0) : 1;
-    const bool nan = suspect != 0 && holds_nan(data + r * depth, depth);
+    const bool nan = suspect != 0 && holds_nan(weight.at(first + r, 0), depth);
 #pragma GCC unroll 4
     for (int t = 0; t < count; ++t) {
       out[t][out_col + r] = nan ? __builtin_nanf("") : sum_lanes(sums[r][t]) * of_row * 256;

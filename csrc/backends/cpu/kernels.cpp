@@ -17,6 +17,8 @@ const Kernels kKernels = {
     .norm_backward_strip = norm_backward_strip,
     .rotate_token = rotate_token,
     .add_residual_row = add_residual_row,
+    .combine_token = combine_token,
+    .dot_token = dot_token,
 #if defined(TFP8_AVX512) || defined(TFP8_AVX2)
     .product = product_kernel,
 #else

@@ -58,6 +58,8 @@ struct Kernels {
   void (*norm_backward_strip)(const NormBackward& norm, int64_t strip);
   void (*rotate_token)(const Rotation& rotation, int64_t token);
   void (*add_residual_row)(const Residual& residual, int64_t row);
+  void (*combine_token)(const Routed& routed, const float* weights, int64_t token, void* out);
+  void (*dot_token)(const Routed& routed, const void* tokens, int64_t token, float* out);
   const ProductKernel& (*product)(const Product& product);  // null where ATen's product is used
 };
 
@@ -73,6 +75,8 @@ void norm_stats_row(const NormStats& norm, int64_t row);
 void norm_backward_strip(const NormBackward& norm, int64_t strip);
 void rotate_token(const Rotation& rotation, int64_t token);
 void add_residual_row(const Residual& residual, int64_t row);
+void combine_token(const Routed& routed, const float* weights, int64_t token, void* out);
+void dot_token(const Routed& routed, const void* tokens, int64_t token, float* out);
 const ProductKernel& product_kernel(const Product& product);
 extern const ProductKernel kFewRows;
 extern const Kernels kKernels;

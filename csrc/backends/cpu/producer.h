@@ -22,7 +22,9 @@ class RowReader {
 
   // Fills `out` up to padded(count), with zeros wherever the source has nothing.
   void read(int64_t row, float* out) const {
-    const int64_t filled = source_.has_row(row) ? count_ : 0;
+    const bool gathers = source_.producer == Producer::Gather;
+    const bool present = gathers ? source_.token_of(row) >= 0 : source_.has_row(row);
+    const int64_t filled = present ? count_ : 0;
     if (filled > 0) compute(row, out);
     if (filled < padded(count_)) memset(out + filled, 0, (padded(count_) - filled) * sizeof(float));
   }
@@ -41,6 +43,8 @@ class RowReader {
         return;
       case Producer::ActivationGrad:
         return differentiate(row, out);
+      case Producer::Gather:
+        return gather(row, out);
     }
   }
 
@@ -78,6 +82,13 @@ class RowReader {
         store(values + i, slope ? result.slope : result.value);
       }
     });
+  }
+
+  void gather(int64_t row, float* out) const {
+    read_input(source_.token_of(row), col_, count_, out);
+    if (source_.gain.data == nullptr) return;
+    const float gain = source_.gain_of_row(row);
+    for (int64_t i = 0; i < count_; i += kLanes) store(out + i, load<Floats>(out + i) * gain);
   }
 
   void normalize(int64_t row, float* out) const {

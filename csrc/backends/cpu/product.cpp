@@ -73,7 +73,7 @@ void pack_right(const Rows& right, int64_t first_col, int64_t cols, int64_t firs
       scale_inv[col] = fold ? right.scale_inv(first_col + col, first + k) : 1;
     }
     for (int64_t col = 0; col < cols; col += 16) {
-      transpose16(right.at(first_col + col, first + k), right.grid.cols, &bytes[0][col], kCols);
+      transpose16(right.at(first_col + col, first + k), right.stride, &bytes[0][col], kCols);
     }
     for (int64_t i = 0; i < 16; i += kPerLane) {
       for (int64_t col = 0; col < kCols; col += kLanes, to += kLanes) {
@@ -168,7 +168,7 @@ void multiply_block(const Product& product, const Block& block, float* scratch) 
       // The next panel arrives while this one is multiplied.
       for (int64_t next = kCols; next < smaller(2 * kCols, block.cols - col); ++next) {
         for (int64_t i = 0; i < depth; i += 64)
-          __builtin_prefetch(right + next * product.k + i, 0, 2);
+          __builtin_prefetch(right + next * right_rows.stride + i, 0, 2);
       }
       alignas(64) float scale_inv[kCols] = {};
       for (int64_t i = 0; !fold && i < smaller(kCols, block.cols - col); ++i) {

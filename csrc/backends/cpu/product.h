@@ -12,16 +12,18 @@ struct Rows {
       : data(operand.data),
         scales(operand.scale_inv),
         grid{operand.grain, padded(rows, operand.grain), k},
+        stride(operand.row_stride(k)),
         span(operand.grain == Grain::Micro   ? kMicroWidth
              : operand.grain >= Grain::Block ? kBlockSide
                                              : int64_t{1} << 62) {}
 
-  const uint8_t* at(int64_t row, int64_t col) const { return data + row * grid.cols + col; }
+  const uint8_t* at(int64_t row, int64_t col) const { return data + row * stride + col; }
   float scale_inv(int64_t row, int64_t col) const { return grid.foldable(scales, row, col); }
 
   const uint8_t* data;
   const void* scales;
   ScaleGrid grid;
+  int64_t stride;
   int64_t span;  // the columns that share a scale: a power of two
 };
 

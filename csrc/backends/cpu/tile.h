@@ -54,6 +54,8 @@ void write_transposed(const uint8_t* tile, int64_t rows, int64_t cols, uint8_t* 
 // The hardware prefetcher cannot guess the jump to the next row of a tile.
 inline void prefetch_row(const Source& source, int64_t row, int64_t col, int64_t count) {
   if (row >= source.rows) return;
+  if (source.producer == Producer::Gather) row = source.token_of(row);
+  if (row < 0) return;
   const char* start = static_cast<const char*>(source.at(row, col));
   for (int64_t i = 0; i < count * size_of(source.dtype); i += 64) __builtin_prefetch(start + i);
 }

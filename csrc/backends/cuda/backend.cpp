@@ -73,6 +73,19 @@ class CudaBackend final : public KernelBackend {
     return launch_product(product, device_, runtime_.handle(), runtime_.stream());
   }
 
+  // On sm_100 PyTorch's row-scaled grouped product passes its own check, and then traps.
+  Grouping grouping() const override {
+    return device_.arch / 10 == 9 ? Grouping::Borrowed : Grouping::Padded;
+  }
+
+  void combine(const Routed& routed, const float* weights, void* out) const override {
+    launch_combination(routed, weights, out, runtime_.stream());
+  }
+
+  void dot_rows(const Routed& routed, const void* tokens, float* out) const override {
+    launch_row_dots(routed, tokens, out, runtime_.stream());
+  }
+
   void update_scales(const ScaleUpdate& update) const override {
     launch_update(update, runtime_.stream());
   }

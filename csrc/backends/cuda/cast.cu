@@ -104,7 +104,7 @@ int64_t cast_scratch(int64_t rows, int64_t cols, bool column_sums) {
 void launch_cast(const Cast& cast, const Device& device, cudaStream_t stream) {
   if (launch_aligned_cast(cast, nullptr, device, stream)) return;
   const Params params{cast, count_tiles(cast.source.rows, cast.source.cols), Pass::Opening};
-  with_source(cast.source, [&]<class T, Producer producer>() {
+  with_source</*may_gather=*/false>(cast.source, [&]<class T, Producer producer>() {
     const int wave = device.multiprocessors * resident_blocks<T>(producer, device.arch);
     constexpr auto kKernel = cast_kernel<T, producer>;
     launch_passes(kKernel, kKernel, params, cast, wave, sizeof(Shared), stream);

@@ -255,6 +255,8 @@ Launcher launcher_for(const Source& source) {
       return activation_launcher<Producer::Activation>(source);
     case Producer::ActivationGrad:
       return activation_launcher<Producer::ActivationGrad>(source);
+    case Producer::Gather:
+      break;
   }
   __builtin_unreachable();
 }

@@ -30,6 +30,8 @@ int64_t norm_strips(int64_t rows, int64_t cols, const Device& device);
 void launch_norm_backward(const NormBackward& norm, const Device& device, cudaStream_t stream);
 void launch_rotation(const Rotation& rotation, cudaStream_t stream);
 void launch_residual(const Residual& residual, cudaStream_t stream);
+void launch_combination(const Routed& routed, const float* weights, void* out, cudaStream_t stream);
+void launch_row_dots(const Routed& routed, const void* tokens, float* out, cudaStream_t stream);
 
 // One operand of a product, and room for its MX form.
 struct MxOperand {

@@ -57,7 +57,9 @@ __global__ void __launch_bounds__(kThreads) mx_widening_kernel(const MxOperands 
   const int64_t quads = operands.k / kPacket;
   const uint8_t* data = left ? operands.left.from.data : operands.right.from.data;
   uint8_t* widened = left ? operands.left.widened : operands.right.widened;
-  const auto* from = reinterpret_cast<const uint4*>(data) + row * quads;
+  const int64_t stride =
+      left ? operands.left.from.row_stride(operands.k) : operands.right.from.row_stride(operands.k);
+  const auto* from = reinterpret_cast<const uint4*>(data + row * stride);
   auto* to = reinterpret_cast<uint4*>(widened) + row * (quads + 1);
 #pragma unroll 4
   for (int64_t i = threadIdx.x % kWarpSize; i < quads; i += kWarpSize) to[i] = __ldg(from + i);

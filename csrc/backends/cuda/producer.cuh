@@ -45,7 +45,8 @@ class PacketReader {
 
   // Starts the loads of a row, for the producers that read just one packet.
   __device__ __forceinline__ void fetch(int64_t row, Packet<T>& packet) const {
-    const bool present = source_.has_row(row);
+    if constexpr (producer == Producer::Gather) row = source_.token_of(row);
+    const bool present = producer == Producer::Gather ? row >= 0 : source_.has_row(row);
     packet.load(input(present ? row : 0, count_ > 0 ? col_ : 0), present ? count_ : 0);
   }
 
@@ -53,6 +54,11 @@ class PacketReader {
     if constexpr (producer == Producer::Identity) {
 #pragma unroll
       for (int i = 0; i < kPacket; ++i) out[i] = packet[i];
+    } else if constexpr (producer == Producer::Gather) {
+      const int count = source_.token_of(row) >= 0 ? count_ : 0;
+      const float gain = count > 0 ? source_.gain_of_row(row) : 0;
+#pragma unroll
+      for (int i = 0; i < kPacket; ++i) out[i] = i < count ? packet[i] * gain : 0;
     } else {
       const int count = source_.has_row(row) ? count_ : 0;
       const RowStats stats = count > 0 ? source_.stats[row] : RowStats{};
@@ -65,7 +71,7 @@ class PacketReader {
   }
 
   __device__ __forceinline__ void read(int64_t row, Values& out) const {
-    if constexpr (producer == Producer::Identity || producer == Producer::Norm) {
+    if constexpr (producer != Producer::Activation && producer != Producer::ActivationGrad) {
       Packet<T> packet;
       fetch(row, packet);
       finish(row, packet, out);
@@ -138,8 +144,8 @@ class PacketReader {
   Values gain_, shift_;
 };
 
-// Calls `body.template operator()<T, producer>()`.
-template <class Body>
+// Calls `body.template operator()<T, producer>()`. The cast with one scale never gathers.
+template <bool may_gather = true, class Body>
 void with_source(const Source& source, Body&& body) {
   with_dtype(source.dtype, [&]<class T>() {
     switch (source.producer) {
@@ -151,6 +157,9 @@ void with_source(const Source& source, Body&& body) {
         return body.template operator()<T, Producer::Activation>();
       case Producer::ActivationGrad:
         return body.template operator()<T, Producer::ActivationGrad>();
+      case Producer::Gather:
+        if constexpr (may_gather) body.template operator()<T, Producer::Gather>();
+        return;
     }
   });
 }

@@ -82,9 +82,9 @@ using Layout = std::unique_ptr<cublasLtMatrixLayoutOpaque_t, Destroy<cublasLtMat
 using Preference =
     std::unique_ptr<cublasLtMatmulPreferenceOpaque_t, Destroy<cublasLtMatmulPreferenceDestroy>>;
 
-Layout make_layout(cudaDataType_t type, int64_t rows, int64_t cols) {
+Layout make_layout(cudaDataType_t type, int64_t rows, int64_t cols, int64_t stride) {
   cublasLtMatrixLayout_t layout = nullptr;
-  check_blas(cublasLtMatrixLayoutCreate(&layout, type, rows, cols, rows), "describing a matrix");
+  check_blas(cublasLtMatrixLayoutCreate(&layout, type, rows, cols, stride), "describing a matrix");
   return Layout(layout);
 }
 
@@ -93,9 +93,11 @@ class Plan {
  public:
   Plan(const Product& product, const Alignments& alignments, size_t workspace,
        cublasLtHandle_t handle)
-      : a_(make_layout(cuda_type(product.right.format), product.k, product.m)),
-        b_(make_layout(cuda_type(product.left.format), product.k, product.n)),
-        out_(make_layout(cuda_type(product.dtype), product.m, product.n)),
+      : a_(make_layout(cuda_type(product.right.format), product.k, product.m,
+                       product.right.row_stride(product.k))),
+        b_(make_layout(cuda_type(product.left.format), product.k, product.n,
+                       product.left.row_stride(product.k))),
+        out_(make_layout(cuda_type(product.dtype), product.m, product.n, product.m)),
         workspace_(workspace) {
     cublasLtMatmulDesc_t operation = nullptr;
     check_blas(cublasLtMatmulDescCreate(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F),
@@ -189,10 +191,12 @@ Plan& plan_for(const Product& product, const Device& device, cublasLtHandle_t ha
       pointer_alignment(product.left.data, "the left operand"),
       pointer_alignment(product.out, "the output"),
       product.bias == nullptr ? 0 : pointer_alignment(product.bias, "the bias")};
-  using Key = std::array<int64_t, 16>;
+  using Key = std::array<int64_t, 18>;
   const Key key = {product.n,
                    product.m,
                    product.k,
+                   product.left.row_stride(product.k),
+                   product.right.row_stride(product.k),
                    device.index,
                    device.arch,
                    static_cast<int>(product.left.format),

@@ -46,8 +46,12 @@ MxOperand mx_operand(const Fp8Operand& operand, int64_t rows, int64_t k, uint8_t
 }
 
 Fp8Operand restated(const MxOperand& operand) {
-  const uint8_t* data = operand.widened != nullptr ? operand.widened : operand.from.data;
-  return {data, operand.from.format, Grain::Micro, operand.exponents};
+  const bool in_place = operand.widened == nullptr;
+  return {.data = in_place ? operand.from.data : operand.widened,
+          .format = operand.from.format,
+          .grain = Grain::Micro,
+          .scale_inv = operand.exponents,
+          .stride = in_place ? operand.from.stride : 0};
 }
 
 Declined multiply_as_mx(Product product, const Device& device, cublasLtHandle_t handle,

@@ -33,7 +33,8 @@ __device__ __forceinline__ int column_slot(int col) { return col ^ (col / kWarpS
 template <int norm_rows, class T, Producer producer, class Consume>
 __device__ __forceinline__ void for_each_row(const PacketReader<T, producer>& reader, int64_t row,
                                              Consume consume) {
-  constexpr int kAhead = producer == Producer::Identity                 ? 8 / sizeof(T)
+  constexpr bool kCopies = producer == Producer::Identity || producer == Producer::Gather;
+  constexpr int kAhead = kCopies                                        ? 8 / sizeof(T)
                          : producer == Producer::Norm && sizeof(T) == 2 ? norm_rows
                                                                         : 1;
   Values values;

@@ -41,7 +41,24 @@ Tensor gain_of(const Tensor& gain, bool zero_centered, const Tensor& like) {
   return gain.to(like.scalar_type()) + (zero_centered ? 1 : 0);
 }
 
+// matrix[indices], and zeros where an index names no row.
+Tensor rows_at(const Tensor& matrix, const Tensor& indices) {
+  const int64_t count = matrix.size(0);
+  const Tensor known = at::where((indices >= 0) & (indices < count), indices, count);
+  return at::constant_pad_nd(matrix, {0, 0, 0, 1}).index_select(0, known);
+}
+
+// Values that belong to no row stay zero, even under a weight that is NaN.
+Tensor where_present(const Tensor& values, const Tensor& indices, int64_t count) {
+  return at::where(((indices >= 0) & (indices < count)).unsqueeze(1), values, 0);
+}
+
 Tensor apply_producer(const SourceTensors& source, const Tensor& x) {
+  if (source.producer == Producer::Gather) {
+    const Tensor rows = rows_at(x, source.aux);
+    if (!source.gain.defined()) return rows;
+    return where_present(rows * source.gain.unsqueeze(1), source.aux, x.size(0));
+  }
   if (source.producer == Producer::Identity) return x;
   if (source.producer == Producer::Norm) {
     const Tensor scaled = normalize(x, source.aux) * gain_of(source.gain, source.zero_centered, x);
@@ -194,6 +211,31 @@ class PortableBackend final : public Backend {
   Declined product(const Tensor& out, const ProductTensors& product) const override {
     multiply(out, product, /*try_scaled_mm=*/true);
     return {};
+  }
+
+  Declined products(at::ArrayRef<PlacedProduct> products) const override {
+    for (const auto& [out, product] : products) multiply(out, product, /*try_scaled_mm=*/true);
+    return {};
+  }
+
+  Grouping grouping() const override { return Grouping::Exact; }
+
+  void combine(const Tensor& out, const Tensor& rows, const Tensor& positions,
+               const Tensor& weights) const override {
+    const Tensor slots = positions.flatten();
+    Tensor chosen = widen(rows_at(rows, slots));
+    if (weights.defined()) {
+      chosen = where_present(chosen * weights.view({-1, 1}), slots, rows.size(0));
+    }
+    out.copy_(chosen.unflatten(0, positions.sizes()).sum(1));
+  }
+
+  void dot_rows(const Tensor& out, const Tensor& rows, const Tensor& positions,
+                const Tensor& tokens) const override {
+    const Tensor slots = positions.flatten();
+    const Tensor own = widen(tokens).repeat_interleave(positions.size(1), 0);
+    const Tensor dots = (widen(rows_at(rows, slots)) * own).sum(1, /*keepdim=*/true);
+    out.copy_(where_present(dots, slots, rows.size(0)).view_as(out));
   }
 
   void update_scales(const Tensor& state, const ScaleUpdate& update, const Tensor& chosen_amax,
