@@ -20,9 +20,19 @@ from transformer_fp8._export.export import export
 from transformer_fp8._integrations.checkpoints import from_pretrained
 from transformer_fp8._modules.attention import DotProductAttention
 from transformer_fp8._modules.fused import LayerNormLinear, LayerNormMLP
+from transformer_fp8._modules.grouped_linear import GroupedLinear
 from transformer_fp8._modules.linear import Linear
 from transformer_fp8._modules.multihead import MultiheadAttention
 from transformer_fp8._modules.norm import LayerNorm, RMSNorm
+from transformer_fp8._modules.padding import Fp8Padding, Fp8Unpadding
+from transformer_fp8._modules.permutation import (
+    moe_permute,
+    moe_permute_and_pad_with_probs,
+    moe_permute_with_probs,
+    moe_sort_chunks_by_index,
+    moe_sort_chunks_by_index_with_probs,
+    moe_unpermute,
+)
 from transformer_fp8._modules.transformer import TransformerLayer
 from transformer_fp8._precision.autocast import autocast, checkpoint, fp8_autocast, is_fp8_available
 from transformer_fp8.recipe import (
@@ -46,6 +56,9 @@ __all__ = [
     "Float8CurrentScaling",
     "Float8RowwiseScaling",
     "Format",
+    "Fp8Padding",
+    "Fp8Unpadding",
+    "GroupedLinear",
     "InferenceParams",
     "LayerNorm",
     "LayerNormLinear",
@@ -70,6 +83,12 @@ __all__ = [
     "freeze",
     "from_pretrained",
     "is_fp8_available",
+    "moe_permute",
+    "moe_permute_and_pad_with_probs",
+    "moe_permute_with_probs",
+    "moe_sort_chunks_by_index",
+    "moe_sort_chunks_by_index_with_probs",
+    "moe_unpermute",
     "pack",
     "quantize",
     "quantized_model_init",

@@ -19,8 +19,10 @@ from transformer_fp8._delayed.meta import TensorMeta
 from transformer_fp8._diagnose.quantize import QuantizedTensor
 from transformer_fp8._diagnose.report import Finding, LayerReport, Report
 from transformer_fp8._export.account import Exported
+from transformer_fp8._integrations.experts import Experts, Llama4Experts
 from transformer_fp8._integrations.fusion.attention import FusedAttention
 from transformer_fp8._integrations.fusion.block import FusedBranches
+from transformer_fp8._integrations.fusion.choice import FusedChoice
 from transformer_fp8._integrations.fusion.mlp import FusedFeedForward, FusedMLP
 from transformer_fp8._integrations.fusion.norm import FusedNorm
 from transformer_fp8._integrations.fusion.version_1 import FusedBlock
@@ -33,16 +35,19 @@ from transformer_fp8._weights.gathered_tensors import ShardedWeight
 from transformer_fp8.recipe import _Limits
 
 _KEPT = (
+    Experts,
     Exported,
     Finding,
     FusedAttention,
     FusedBlock,
     FusedBranches,
+    FusedChoice,
     FusedFeedForward,
     FusedMLP,
     FusedNorm,
     LayerReport,
     LayerSummary,
+    Llama4Experts,
     Packing,
     QuantizedTensor,
     Record,

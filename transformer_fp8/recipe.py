@@ -83,6 +83,8 @@ class Recipe:
         fp8_format: _typing.ClassVar[Format]
         _plan: _typing.ClassVar[_specs.Plan]
         _calibration_plan: _typing.ClassVar[_specs.Plan]
+        _row_experts_plan: _typing.ClassVar[_specs.Plan]
+        _tile_experts_plan: _typing.ClassVar[_specs.Plan]
 
     def __post_init__(self) -> None:
         if not hasattr(self, "fp8_format"):
@@ -114,6 +116,9 @@ class Recipe:
         plan = _specs.Plan(input, weight, grad_output, forward, input_grad, weight_grad)
         object.__setattr__(self, "_plan", _codec.encoded(plan))
         object.__setattr__(self, "_calibration_plan", _codec.in_high_precision(plan))
+        row, block, tile = _specs.Grain.ROW, _specs.Grain.BLOCK, _specs.Grain.TILE
+        object.__setattr__(self, "_row_experts_plan", _codec.for_experts(plan, row, row))
+        object.__setattr__(self, "_tile_experts_plan", _codec.for_experts(plan, block, tile))
 
     def _spec(self, role: _specs.Role) -> _specs.CastSpec:
         """How that tensor is cast, its format aside."""

@@ -6,6 +6,15 @@
 namespace tfp8::layers {
 namespace {
 
+void check_row_scales(const Plan& plan) {
+  const bool all_high = plan.forward == Precision::High && plan.input_grad == Precision::High &&
+                        plan.weight_grad == Precision::High;
+  const Grain grain = plan.specs[kWeight].grain;
+  TORCH_CHECK_VALUE(all_high || grain == Grain::Row,
+                    "experts that are not frozen take row scales, not grain ",
+                    static_cast<int>(grain));
+}
+
 // Checks each step against what the steps before it give, and then runs them.
 class ExpertBuilder {
  public:
@@ -100,7 +109,13 @@ class ExpertBuilder {
     const Stack& stack =
         linear.stack.emplace(Stack{routing_.groups, experts, outputs, width_, beside});
     if (linear.weights.store != WeightStore::Frozen) {
+      check_row_scales(linear.plan);
       for (Tensor& part : parts) part = stack.matrix_of(listed ? part.unsqueeze(0) : part);
+    } else if (listed) {
+      Operand& stored = linear.weights.straight;
+      for (Tensor* joined : {&stored.data, &stored.scales}) {
+        *joined = joined->unflatten_symint(0, {experts, outputs});
+      }
     }
     if (!product.bias.empty()) {
       linear.bias = listed ? at::stack(product.bias) : product.bias[0];
@@ -140,9 +155,7 @@ Tensors route_tokens(const Tensor& ids, int64_t experts, bool on_device) {
   return ops::encode_routing(route(ids, experts, on_device));
 }
 
-Tensor sort_tokens(const Tensor& ids, int64_t experts, c10::SymInt rows) {
-  return sort_slots(ids, experts, rows);
-}
+Tensor sort_tokens(const Tensor& ids, c10::SymInt rows) { return sort_slots(ids, rows); }
 
 Tensor gather_rows(const Tensor& input, const Tensor& positions, c10::SymInt rows) {
   ExpertBuilder builder(input, routing_of(positions, rows));
@@ -161,8 +174,7 @@ Tensor combine_rows(const Tensor& input, const Tensor& positions, const Optional
 TORCH_LIBRARY_FRAGMENT(transformer_fp8, library) {
   ops::define_composite<route_tokens>(library,
                                       "route(Tensor ids, int experts, bool on_device) -> Tensor[]");
-  ops::define_composite<sort_tokens>(library,
-                                     "sort_tokens(Tensor ids, int experts, SymInt rows) -> Tensor");
+  ops::define_composite<sort_tokens>(library, "sort_tokens(Tensor ids, SymInt rows) -> Tensor");
   define_layer<expert_layer>(library,
                              "expert_layer(Tensor input, Tensor[] routing, int[] fields, "
                              "float[] numbers, Tensor[] tensors, Tensor(a!)[] state) -> Tensor");

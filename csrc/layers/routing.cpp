@@ -7,34 +7,23 @@
 namespace tfp8::layers {
 namespace {
 
-struct Sorted {
-  Tensor positions, ends, counts;
-};
-
-// Each group is padded to a multiple of `step` rows, and has at least `least`.
-Sorted sorted_slots(const Tensor& ids, int64_t experts, const c10::SymInt& rows, int64_t step,
-                    int64_t least) {
+Tensor checked_slots(const Tensor& ids, const c10::SymInt& rows) {
   ops::check_matrix(ids, "the experts' ids");
   TORCH_CHECK_TYPE(at::isIntegralType(ids.scalar_type(), /*includeBool=*/false),
                    "the experts' ids must be integers, not ", ids.scalar_type());
-  TORCH_CHECK_VALUE(experts > 0, "there must be at least one expert, not ", experts);
   TORCH_CHECK_VALUE(rows >= 0 && rows <= INT32_MAX && ids.sym_numel() <= INT32_MAX,
                     "experts take from 0 to ", INT32_MAX, " rows, not ", rows);
-  const at::TensorOptions ints = ids.options().dtype(at::kInt);
-  const Tensor flat = rounded(ids.flatten(), at::kLong);
-  const Tensor keys = flat.masked_fill(flat < 0, experts).clamp_max(experts).to(at::kInt);
-  const auto [ordered, order] = keys.sort(/*stable=*/true, /*dim=*/0, /*descending=*/false);
+  return rounded(ids.flatten(), at::kLong);
+}
 
-  const Tensor firsts =
-      at::searchsorted(ordered, at::arange(experts + 1, ints), /*out_int32=*/true);
-  const Tensor counts = firsts.slice(0, 1) - firsts.slice(0, 0, -1);
-  const Tensor sizes = (counts + (step - 1)).bitwise_and(-step).clamp_min(least);
-  const Tensor ends = sizes.cumsum(0, at::kInt);
-  // How far the padding before a group moves it.
-  const Tensor shifts = at::constant_pad_nd(ends, {1, 0}) - firsts;
-  const Tensor row = at::arange(flat.sym_size(0), ints) + shifts.index_select(0, ordered);
-  const Tensor kept = row.masked_fill((ordered == experts) | (row >= rows), -1);
-  return {kept.scatter(0, order, kept).view_symint(ids.sym_sizes()), ends, counts};
+// Ids outside [0, none) become `none`, and so come last. Returns the ids, and their slots.
+std::tuple<Tensor, Tensor> sorted(const Tensor& slots, int64_t none) {
+  const Tensor keys = slots.masked_fill(slots < 0, none).clamp_max(none).to(at::kInt);
+  return keys.sort(/*stable=*/true, /*dim=*/0, /*descending=*/false);
+}
+
+Tensor positions_of(const Tensor& rows, const Tensor& order, const Tensor& ids) {
+  return rows.scatter(0, order, rows).view_symint(ids.sym_sizes());
 }
 
 Tensor widened(const Tensor& weights, const Tensor& values) {
@@ -45,15 +34,27 @@ Tensor widened(const Tensor& weights, const Tensor& values) {
 
 Routing route(const Tensor& ids, int64_t experts, bool on_device) {
   constexpr int64_t kStep = kOperandAlignment;
-  const c10::SymInt slots = ids.sym_numel();
-  // PyTorch's product hangs on an empty group, and leaves rows after the last one unwritten.
+  TORCH_CHECK_VALUE(experts > 0, "there must be at least one expert, not ", experts);
+  // PyTorch's product can hang on an empty group, and leaves rows after the last one unwritten.
   const c10::SymInt padding =
-      on_device ? c10::SymInt(kStep * experts) : slots.min(experts) * (kStep - 1);
-  const c10::SymInt rows = sym_padded(slots + padding, Grain::Row);
-  auto [positions, ends, counts] = sorted_slots(ids, experts, rows, kStep, on_device ? kStep : 0);
-  Routing routing = routing_of(positions, rows);
+      on_device ? c10::SymInt(kStep * experts) : ids.sym_numel().min(experts) * (kStep - 1);
+  const c10::SymInt rows = sym_padded(ids.sym_numel() + padding, Grain::Row);
+  const auto [keys, order] = sorted(checked_slots(ids, rows), experts);
+
+  const Tensor firsts =
+      at::searchsorted(keys, at::arange(experts + 1, keys.options()), /*out_int32=*/true);
+  const Tensor counts = firsts.slice(0, 1) - firsts.slice(0, 0, -1);
+  const Tensor sizes = (counts + (kStep - 1)).bitwise_and(-kStep);
+  const Tensor ends = (on_device ? sizes.clamp_min(kStep) : sizes).cumsum(0, at::kInt);
+  // How far the padding before a group moves it.
+  const Tensor shifts = at::constant_pad_nd(ends, {1, 0}) - firsts;
+  const Tensor row = at::arange(keys.sym_size(0), keys.options()) + shifts.index_select(0, keys);
+
+  Routing routing =
+      routing_of(positions_of(row.masked_fill(keys == experts, -1), order, ids), rows);
   if (on_device) {
-    routing.groups.ends = at::constant_pad_nd(ends.slice(0, 0, -1), {0, 1}, rows);
+    routing.groups.ends =
+        ends.masked_fill(at::arange(experts, ends.options()) == experts - 1, rows);
   } else {
     const Tensor table = at::stack({ends, counts});
     routing.groups = {ends, table.is_cpu() ? table : table.cpu()};
@@ -61,8 +62,10 @@ Routing route(const Tensor& ids, int64_t experts, bool on_device) {
   return routing;
 }
 
-Tensor sort_slots(const Tensor& ids, int64_t experts, const c10::SymInt& rows) {
-  return sorted_slots(ids, experts, rows, /*step=*/1, /*least=*/0).positions;
+Tensor sort_slots(const Tensor& ids, const c10::SymInt& rows) {
+  const auto [keys, order] = sorted(checked_slots(ids, rows), INT32_MAX);
+  const Tensor row = at::arange(keys.sym_size(0), keys.options());
+  return positions_of(row.masked_fill((keys == INT32_MAX) | (row >= rows), -1), order, ids);
 }
 
 Routing routing_of(const Tensor& positions, const c10::SymInt& rows) {

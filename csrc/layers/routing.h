@@ -11,8 +11,8 @@ using ops::Routing;
 // `ids` is [tokens, choices], and one outside [0, experts) gets no row. Tokens keep their order
 // within a group. No shape depends on the ids. With `on_device` nothing is copied to the host.
 Routing route(const Tensor& ids, int64_t experts, bool on_device);
-// For `moe_permute`: no padding, and slots beyond `rows` are dropped. Returns the positions.
-Tensor sort_slots(const Tensor& ids, int64_t experts, const c10::SymInt& rows);
+// For `moe_permute`: the positions with no padding. Negative ids and slots beyond `rows` get none.
+Tensor sort_slots(const Tensor& ids, const c10::SymInt& rows);
 // From positions alone. Its groups are undefined.
 Routing routing_of(const Tensor& positions, const c10::SymInt& rows);
 

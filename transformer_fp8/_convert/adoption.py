@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Container, Mapping
 from typing import Any
 
@@ -14,21 +15,19 @@ from transformer_fp8._convert.swap import swap
 from transformer_fp8._core.warnings import warn
 from transformer_fp8._modules.base import Fp8Module
 from transformer_fp8._weights import encoding, freezing, loading
-from transformer_fp8._weights.layouts import Layout
+from transformer_fp8._weights.frozen import FrozenStore
+from transformer_fp8._weights.layouts import Layout, layout_of
 from transformer_fp8.recipe import Recipe
 
 
-def is_flipped(layer: nn.Module) -> bool:
-    """Whether a stock layer keeps its weight as [in, out]."""
-    return selection.fp8_class(layer)._flipped
-
-
 def check_recipe(layer: Any, key: str, scale: Tensor, recipe: Recipe | None) -> None:
-    if recipe is None:
+    """Experts run with the scales that they hold, under any recipe."""
+    if recipe is None or selection.expert_stacks(layer) is not None:
         return
     shape, wanted = layer.weight.shape, encoding.stored_spec(recipe).grain
-    scale_inv = loading.checked_scales(scale, shape, key, is_flipped(layer))
-    if not Layout(wanted, is_flipped(layer)).fits(scale_inv, shape):
+    flipped = selection.is_flipped(layer)
+    scale_inv = loading.checked_scales(scale, shape, key, flipped)
+    if not Layout(wanted, flipped).fits(scale_inv, shape):
         raise ValueError(
             f"'{key}' was published with scales of shape {tuple(scale.shape)}, which {recipe} "
             "does not use, and its bytes are not rounded again. Leave the recipe out."
@@ -45,23 +44,38 @@ def adopt(
 
     Skipped layers are widened, and so are those that `convert` leaves alone, whose keys it returns.
     """
+    by_layer: dict[int, list[Published]] = defaultdict(list)
     for each in published:
-        blank = torch.empty(each.data.shape, dtype=each.dtype, device="meta")
-        each.layer.weight = nn.Parameter(blank, each.layer.weight.requires_grad)
+        _set_weight(each, torch.empty(each.data.shape, dtype=each.dtype, device="meta"))
+        by_layer[id(each.layer)].append(each)
     layers = {id(layer): (name, reason) for name, layer, reason in selection.linear_layers(model)}
     widened = []
-    for layer, key, data, scale, dtype in published:
-        name, reason = layers[id(layer)]
-        if reason is None and id(layer) not in skipped:
-            swap(name, layer)._precision.configure(recipes[id(layer)], None, fp8_eval=True)
-            freezing.adopt(layer, data, scale, key)
+    for place, weights in by_layer.items():
+        layer, (name, reason) = weights[0].layer, layers[place]
+        saved = {each.attribute: _saved(each) for each in weights}
+        is_whole = len(saved) == len(selection.weight_names(layer))
+        if reason is None and is_whole and place not in skipped:
+            swap(name, layer)._precision.configure(recipes[place], None, fp8_eval=True)
+            FrozenStore.around(layer, saved)
             continue
-        scale_inv = loading.checked_scales(scale, data.shape, key)
-        values = encoding.decode(data.view(torch.int8), scale_inv).to(dtype)
-        layer.weight = nn.Parameter(values, layer.weight.requires_grad)
-        if id(layer) not in skipped:
-            widened.append(key)
+        like = Layout(flipped=selection.is_flipped(layer))
+        for each in weights:
+            (codes,), scale_inv, _ = saved[each.attribute]
+            values = encoding.decode(codes, scale_inv, layout_of(scale_inv, codes.shape, like))
+            _set_weight(each, values.to(each.dtype).contiguous())
+        widened += [] if place in skipped else [each.key for each in weights]
     return widened
+
+
+def _set_weight(weight: Published, values: Tensor) -> None:
+    old = getattr(weight.layer, weight.attribute)
+    setattr(weight.layer, weight.attribute, nn.Parameter(values, old.requires_grad))
+
+
+def _saved(weight: Published) -> loading.Saved:
+    layer, key, data, scale, _, attribute = weight
+    flipped = selection.is_flipped(layer)
+    return freezing.published(getattr(layer, attribute), data, scale, key, flipped)
 
 
 def leave_others_wide(model: nn.Module) -> None:
@@ -75,6 +89,7 @@ def warn_of_widening(keys: list[str]) -> None:
     others = f" and {len(keys) - 1} more" if keys[1:] else ""
     warn(
         f"'{keys[0]}'{others} came in FP8, but cannot be frozen and had to be widened to the "
-        "model's dtype. Stacked experts, embeddings, routers and heads run in high precision.",
+        "model's dtype. Embeddings, routers and heads run in high precision, and so do experts "
+        "whose scales are neither for rows nor for whole tiles.",
         stacklevel=4,
     )

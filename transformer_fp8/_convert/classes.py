@@ -25,6 +25,8 @@ def combined(stock: Any, ours: type) -> type:
 
     namespace: dict[str, Any] = {"__reduce_ex__": reduce}
     if issubclass(ours, nn.Module):
+        if getattr(ours, "_replaces_forward", False):
+            namespace["forward"] = ours.forward
         return type(stock.__name__, (stock, ours), namespace)
     namespace["__module__"] = stock.__module__  # transformers looks a model up by this and its name
     namespace["_fp8_stock"] = stock

@@ -42,18 +42,19 @@ def convert(
     fuse: bool = True,
     fp8_all_gather: bool = False,
 ) -> Model:
-    """Makes `model`'s linear layers run in FP8, in place, and returns it.
+    """Makes `model`'s linear layers and experts run in FP8, in place, and returns it.
 
     Parameters, hooks and state-dict keys stay as they are. Heads, MoE routers, LoRA adapters and
     layers that the model keeps in FP32 are left alone, and so is whatever `skip` names: globs, or a
-    `(name, module)` predicate.
+    `(name, module)` predicate. `skip="experts"` leaves the experts.
 
     The default recipe is `Float8CurrentScaling()`, or `DelayedScaling()` with an `fp8_group`.
     A `{glob: recipe}` mapping gives each layer the recipe of the first glob that covers it.
     `fp8_eval=False` runs `eval()` mode in high precision. Norms, MLPs and the attention of known
     blocks take fused paths, and `summary` says where they cannot; `fuse=False` changes only the
     linear layers.
-    `fp8_all_gather=True`, before the first forward pass, makes FSDP2 send the weights as FP8.
+    `fp8_all_gather=True`, before the first forward pass, makes FSDP2 send the weights as FP8,
+    all but those of experts.
 
     Layers that transformers has loaded in FP8 become frozen ones around the same bytes, and the
     layers that were published wide beside them are left alone.
@@ -77,7 +78,7 @@ def convert(
     for name, module in chosen.items():
         store_of(module).check_recipe(module, name, recipes[id(module)])
     if fp8_all_gather:
-        gathering.check(model, chosen, recipes, fp8_eval)
+        gathering.check(model, gathering.reachable(chosen), recipes, fp8_eval)
     for name, module, reason in layers:
         record.update(module, skipped=id(module) in skipped)
         if id(module) in skipped:
@@ -85,7 +86,7 @@ def convert(
         elif reason is None:
             own = recipes[id(module)]
             swap(name, module)._precision.configure(own, group if own.delayed() else None, fp8_eval)
-    gathering.apply(model, chosen if fp8_all_gather else {})
+    gathering.apply(model, gathering.reachable(chosen) if fp8_all_gather else {})
     for module in model.modules():
         for kind, switch in _FAST_PATH_SWITCHES:
             if isinstance(module, kind) and record.of(module).switch is None:

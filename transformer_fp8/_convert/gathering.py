@@ -27,6 +27,15 @@ def _check_setting(recipe: Recipe, fp8_eval: bool) -> None:
     )
 
 
+def reachable(layers: dict[str, Any]) -> dict[str, Any]:
+    """Experts have row scales, which differ between the two passes, and so are gathered wide."""
+    return {
+        name: module
+        for name, module in layers.items()
+        if not (getattr(module, "_grouped", False) or selection.expert_stacks(module))
+    }
+
+
 def check(
     model: nn.Module, layers: dict[str, Any], recipes: dict[int, Recipe], fp8_eval: bool
 ) -> None:

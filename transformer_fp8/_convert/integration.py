@@ -11,21 +11,33 @@ from transformer_fp8._modules.base import Fp8Module
 
 
 class Published(NamedTuple):
-    """A linear layer whose weight somebody else has rounded to FP8."""
+    """A weight that somebody else has rounded to FP8."""
 
     layer: Any
     key: str  # for errors
     data: Tensor
     scale: Tensor  # in any form that checkpoints have
     dtype: torch.dtype  # that the layer should show
+    attribute: str = "weight"
+
+
+class ExpertStacks(NamedTuple):
+    """How a module holds its experts: as parameters of shape [experts, out, in]."""
+
+    names: tuple[str, ...]  # one for each product
+    flipped: bool  # they are [experts, in, out]
+    obstacle: str | None = None  # why our layer cannot stand in for it
 
 
 class Integration(Protocol):
     def linear_base(self, module: nn.Module) -> type[nn.Module] | None:
         """The library's own class of linear layer, if the module is one."""
 
+    def expert_stacks(self, module: nn.Module) -> ExpertStacks | None:
+        """None unless the module is the library's own kind of experts."""
+
     def fp8_class(self, module: nn.Module) -> type[Fp8Module]:
-        """Our layer for such a module."""
+        """Our layer for either kind of module."""
 
     def kept_wide(self, model: nn.Module) -> set[int]:
         """The ids of the modules that the model's class wants in FP32."""

@@ -10,15 +10,15 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from transformer_fp8._convert.classes import has_foreign_forward
-from transformer_fp8._convert.integration import integrations
+from transformer_fp8._convert.integration import ExpertStacks, integrations
 from transformer_fp8._core.models import plain_name
 from transformer_fp8._modules.base import Fp8Module
 from transformer_fp8._modules.linear import Linear
 
-HEAD = "output or classifier head"
+HEAD, ROUTER = "output or classifier head", "MoE router"
 _HEAD_NAMES = {"lm_head", "embed_out", "classifier", "score", "qa_outputs", "seq_relationship"}
 _TOP_LEVEL_HEAD_NAMES = {"head", "output"}
-_GATE_NAMES = {"gate", "shared_expert_gate"}
+_GATE_NAMES = {"gate", "router", "shared_expert_gate"}
 # By the parent's class: the children whose weights its forward rescales or clamps in place.
 _REWRITTEN = {
     "RwkvSelfAttention": "output",
@@ -36,22 +36,43 @@ def stock_base(module: nn.Module) -> type[nn.Module] | None:
     return next(filter(None, found), None)
 
 
+def expert_stacks(module: nn.Module) -> ExpertStacks | None:
+    """For another library's experts, converted or not."""
+    found = (integration.expert_stacks(module) for integration in integrations)
+    return next(filter(None, found), None)
+
+
+def weight_names(module: nn.Module) -> tuple[str, ...]:
+    """Of a module that has a `stock_base`, or `expert_stacks`."""
+    stacks = expert_stacks(module)
+    return ("weight",) if stacks is None else stacks.names
+
+
+def is_flipped(module: nn.Module) -> bool:
+    """Whether such a module keeps its weights as [in, out]."""
+    stacks = expert_stacks(module)
+    return stock_base(module) not in (None, nn.Linear) if stacks is None else stacks.flipped
+
+
 def fp8_class(module: nn.Module) -> type[Fp8Module]:
-    """Our layer for a module that has a `stock_base`."""
+    """Our layer for such a module."""
     for integration in integrations:
-        if integration.linear_base(module) is not None:
+        if integration.linear_base(module) or integration.expert_stacks(module):
             return integration.fp8_class(module)
     return Linear
 
 
 def linear_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str | None]]:
-    """Each layer's name, the layer, and the reason to leave it alone, if there is one."""
+    """Each layer's name, the layer, and the reason to leave it alone, if there is one.
+
+    A module of experts counts as one layer.
+    """
     modules = dict(model.named_modules())
     heads = _output_weights(model)
-    routers = _router_parts(model)
+    routers = router_parts(model)
     wide = {key for integration in integrations for key in integration.kept_wide(model)}
     for path, module in modules.items():
-        if isinstance(module, Fp8Module) or stock_base(module) is not None:
+        if isinstance(module, Fp8Module) or stock_base(module) or expert_stacks(module):
             parent = modules.get(path.rpartition(".")[0]) if path else None
             name = plain_name(path)
             reason = _obstacle(module, parent) or _role(name, module, heads, routers)
@@ -71,7 +92,7 @@ def _output_weights(model: nn.Module) -> set[int]:
     return weights
 
 
-def _router_parts(model: nn.Module) -> set[int]:
+def router_parts(model: nn.Module) -> set[int]:
     """A gate beside experts may be one layer, or a module that holds several."""
     return {
         id(part)
@@ -85,6 +106,8 @@ def _router_parts(model: nn.Module) -> set[int]:
 def _obstacle(module: Any, parent: nn.Module | None) -> str | None:
     if isinstance(module, Fp8Module):
         return None
+    if (stacks := expert_stacks(module)) is not None:
+        return stacks.obstacle or _weight_obstacle(module)
     base = stock_base(module)
     assert base is not None
     if type(module).forward is not base.forward:
@@ -98,12 +121,17 @@ def _obstacle(module: Any, parent: nn.Module | None) -> str | None:
         return "Mamba reads its weight without calling it"
     if _is_rewritten(module, parent):
         return "the model rewrites its weight as it runs"
+    return _weight_obstacle(module)
+
+
+def _weight_obstacle(module: nn.Module) -> str | None:
     if parametrize.is_parametrized(module):
         return "its weight is parametrized"
-    if nn.parameter.is_lazy(module.weight):
-        return "its size is not known yet"
-    if module.weight.dtype not in _CONVERTIBLE_DTYPES:
-        return f"its weight is {module.weight.dtype}"
+    for weight in (getattr(module, name) for name in weight_names(module)):
+        if nn.parameter.is_lazy(weight):
+            return "its size is not known yet"
+        if weight.dtype not in _CONVERTIBLE_DTYPES:
+            return f"its weight is {weight.dtype}"
     return None
 
 
@@ -117,7 +145,7 @@ def _role(name: str, module: nn.Module, heads: set[int], routers: set[int]) -> s
     if any(part.startswith("lora_") for part in parts):
         return "LoRA adapter"
     if "router" in parts or id(module) in routers:
-        return "MoE router"
+        return ROUTER
     tied = any(id(parameter) in heads for parameter in module.parameters(recurse=False))
     if tied or _HEAD_NAMES.intersection(parts) or name in _TOP_LEVEL_HEAD_NAMES:
         return HEAD

@@ -10,8 +10,11 @@ from torch import nn
 
 from transformer_fp8._convert import record, selection
 from transformer_fp8._convert.integration import integrations
+from transformer_fp8._core.specs import Grain
 from transformer_fp8._core.table import table
 from transformer_fp8._modules.base import Fp8Module
+from transformer_fp8._weights import layouts
+from transformer_fp8._weights.frozen import FrozenStore
 
 
 class LayerSummary(NamedTuple):
@@ -35,6 +38,7 @@ def summary(model: nn.Module) -> Summary:
     """A table of what runs in FP8, its share of the weights, what does not, and why."""
     found = {id(module): (name, reason) for name, module, reason in selection.linear_layers(model)}
     ran = any(isinstance(module, Fp8Module) and module._precision.log for module in model.modules())
+    routers = selection.router_parts(model)
     layers = []
     seen: set[int] = set()
     for path, module in model.named_modules():
@@ -48,6 +52,7 @@ def summary(model: nn.Module) -> Summary:
             layers.append(LayerSummary(name, weights, *_status(module, reason, ran)))
         elif weights:
             note = f"{type(module).__name__} is not a linear layer"
+            note = selection.ROUTER if id(module) in routers else note
             layers.append(LayerSummary(selection.plain_name(path), weights, False, note))
 
     counted = sum(layer.weights for layer in layers if layer.note != selection.HEAD)
@@ -63,8 +68,10 @@ def _matrices(module: nn.Module) -> list[nn.Parameter]:
     own = (p for p in module.parameters(recurse=False) if not nn.parameter.is_lazy(p))
     found = [parameter for parameter in own if parameter.dim() > 1]
     # FSDP1 keeps flat parameters, and leaves plain views on the module.
-    if not found and selection.stock_base(module) and "weight" in vars(module):
-        return [vars(module)["weight"]]
+    if not found and (selection.stock_base(module) or selection.expert_stacks(module)):
+        return [
+            vars(module)[name] for name in selection.weight_names(module) if name in vars(module)
+        ]
     return found
 
 
@@ -76,6 +83,9 @@ def _status(module: nn.Module, reason: str | None, others_ran: bool) -> tuple[bo
     if precision.recipe is None:
         return False, "no recipe of its own: FP8 only inside fp8_autocast"
     note = repr(precision.recipe) + ("" if precision.fp8_eval else ", training only")
+    if module._grouped:
+        grain = module._store.grain if isinstance(module._store, FrozenStore) else Grain.ROW
+        note += f", experts with {layouts.name_of(grain)} scales in E4M3"
     note += f", {module._store.note}" if module._store.note else ""
     return True, note + (", not called so far" if others_ran and not precision.log else "")
 

@@ -17,6 +17,7 @@ from transformer_fp8._core.specs import (
     Adapter,
     CastSpec,
     CastWeight,
+    Fp8Format,
     Grain,
     Norm,
     Operand,
@@ -27,6 +28,7 @@ from transformer_fp8._core.specs import (
 )
 
 _WEIGHT_POWER_OF_TWO = 7  # in a plan: the last field of the second rule
+_ENDS = 4  # in a routing
 
 
 def rule(spec: CastSpec) -> tuple[int, ...]:
@@ -46,6 +48,23 @@ def in_high_precision(plan: Plan) -> Plan:
     """The same casts, which still record their amax, but no FP8 product."""
     high = Precision.HIGH
     return encoded(Plan(plan.input, plan.weight, plan.grad_output, high, high, high))
+
+
+def for_experts(plan: Plan, activations: Grain, weight: Grain) -> Plan:
+    """The same products, in E4M3 throughout and with these scales."""
+    input, weights = (
+        CastSpec(Fp8Format.E4M3, grain, power_of_two=True) for grain in (activations, weight)
+    )
+    precisions = [plan.forward, plan.input_grad, plan.weight_grad]
+    if weight is Grain.TILE:  # block scales need the split accumulator
+        precisions = [Precision.FP8 if p is Precision.FAST_FP8 else p for p in precisions]
+    forward, input_grad, weight_grad = precisions
+    return encoded(Plan(input, weights, input, forward, input_grad, weight_grad))
+
+
+def group_ends(routing: list[Tensor]) -> Tensor:
+    """Where each expert's rows end."""
+    return routing[_ENDS]
 
 
 def product_arguments(
@@ -84,10 +103,12 @@ class _Step(IntEnum):
     NORM = 0
     PROJECTIONS = 1
     ACTIVATION = 2
+    GATHER = 3
+    COMBINE = 4
 
 
 class Steps:
-    """The arguments of the `layer` operator, a step at a time."""
+    """The arguments of the `layer` or `expert_layer` operator, a step at a time."""
 
     def __init__(self) -> None:
         self._fields: list[int] = []
@@ -116,6 +137,24 @@ class Steps:
 
     def activation(self, name: str, *, gated: bool) -> None:
         self._fields += [_Step.ACTIVATION.value, ACTIVATIONS.index(name), int(gated)]
+
+    def gather(self, weights: Tensor | None = None) -> None:
+        """From tokens to their experts' rows, each times its routing weight."""
+        self._routing_step(_Step.GATHER, weights)
+
+    def combine(self, weights: Tensor | None = None) -> None:
+        """The way back: a token gets the weighted sum of its rows."""
+        self._routing_step(_Step.COMBINE, weights)
+
+    def _routing_step(self, step: _Step, weights: Tensor | None) -> None:
+        self._fields += [step.value, int(weights is not None)]
+        self._tensors += [] if weights is None else [weights]
+
+    def run_experts(self, input: Tensor, routing: list[Tensor]) -> Tensor:
+        output: Tensor = ops.expert_layer.default(
+            input, routing, self._fields, self._numbers, self._tensors, self._state
+        )
+        return output
 
     def run(self, input: Tensor) -> list[Tensor]:
         outputs: list[Tensor] = ops.layer.default(

@@ -30,3 +30,18 @@ def _product_into(*args: Any, out_shape: Any = None, **kwargs: Any) -> int:
     rows, cols = arguments["out"]
     count: int = 2 * rows * cols * _depth(arguments)
     return count
+
+
+# The rows that pad each group are counted: their number is known only on the device.
+@register_flop_formula(ops.grouped_product)
+def _grouped_product(*args: Any, out_shape: Any = None, **kwargs: Any) -> int:
+    arguments = named_arguments(ops.grouped_product.default, args, kwargs)
+    count: int = 2 * arguments["rows"] * arguments["cols"] * arguments["depth"]
+    return count
+
+
+@register_flop_formula(ops.grouped_matmul)
+def _grouped_matmul(left: Any, right: Any, *args: Any, **kwargs: Any) -> int:
+    rows, depth = left
+    count: int = 2 * rows * right[-2] * depth
+    return count

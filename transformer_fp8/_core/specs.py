@@ -75,10 +75,12 @@ class Producer(IntEnum):
     NORM = 1
     ACTIVATION = 2
     ACTIVATION_GRAD = 3
+    GATHER = 4
 
 
 ROLES = len(Role)
 BLOCK_SIDE, MICRO_WIDTH = 128, 32
+ALIGNMENT = 16  # of an operand's sides, and of an expert's rows
 ACTIVATIONS = ("gelu", "gelu_exact", "qgelu", "silu", "relu", "srelu", "sigmoid")
 TENSOR_CORE_EPSILON = 2.0**-13  # the step of their accumulators
 

@@ -22,15 +22,14 @@ from transformer_fp8.recipe import Recipe
 
 
 def holds_product(module: nn.Module) -> bool:
-    return isinstance(module, Fp8Module) or selection.stock_base(module) is not None
+    is_stock = selection.stock_base(module) or selection.expert_stacks(module)
+    return isinstance(module, Fp8Module) or bool(is_stock)
 
 
 def weight_names(module: nn.Module) -> list[list[str]]:
-    return module._weight_names() if isinstance(module, Fp8Module) else [["weight"]]
-
-
-def is_flipped(module: nn.Module) -> bool:
-    return selection.stock_base(module) not in (None, nn.Linear)
+    if isinstance(module, Fp8Module):
+        return module._weight_names()
+    return [[name] for name in selection.weight_names(module)]
 
 
 def seen(values: Tensor, recipe: Recipe, operand: int, scale: float | None = None) -> Tensor:
@@ -63,13 +62,14 @@ class Emulation:
             )
         return self._casts[position, transposed]
 
-    def multiply(self, product: int, *sides: tuple[int, bool]) -> Tensor:
+    def sides(self, product: int, *sides: tuple[int, bool]) -> list[Tensor]:
+        """What a product sees of each operand, given by its position and if it is transposed."""
         if self.recipe.override_linear_precision[product]:
-            left, right = (
-                self.operands[at].t() if flip else self.operands[at] for at, flip in sides
-            )
-        else:
-            left, right = (self.cast(*side) for side in sides)
+            return [self.operands[at].t() if flip else self.operands[at] for at, flip in sides]
+        return [self.cast(*side) for side in sides]
+
+    def multiply(self, product: int, *sides: tuple[int, bool]) -> Tensor:
+        left, right = self.sides(product, *sides)
         return left @ right.t()
 
     def run(self, layer: Any, input: Tensor, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -100,7 +100,7 @@ class Emulation:
 
 def _weight(layer: Any, names: list[str]) -> Tensor:
     weight = stacked([store_of(layer).dense(getattr(layer, name)) for name in names]).float()
-    return weight.t() if is_flipped(layer) else weight
+    return weight.t() if selection.is_flipped(layer) else weight
 
 
 class _Product(torch.autograd.Function):

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from transformer_fp8._diagnose import runs
+from transformer_fp8._diagnose import experts, runs
 from transformer_fp8._diagnose.layer import EXCESS, RESULTS, rounding_floor
 from transformer_fp8._diagnose.report import Finding
 from transformer_fp8._integrations.fusion.base import Fused
+from transformer_fp8._integrations.fusion.choice import FusedChoice
 from transformer_fp8._precision import regions
 
 CAUSE = "fused path"
@@ -22,6 +23,8 @@ CAUSE = "fused path"
 def _outermost(module: nn.Module) -> Iterator[nn.Module]:
     if isinstance(module, Fused) and module._fp8_fusion is not None:
         yield module
+        inner = (part for part in module.modules() if part is not module)
+        yield from (part for part in inner if isinstance(part, FusedChoice) and part._fp8_fusion)
     else:
         for child in module.children():
             yield from _outermost(child)
@@ -38,6 +41,16 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
+
+
+@contextlib.contextmanager
+def _without_experts(module: nn.Module) -> Iterator[None]:
+    """Rounding ahead of a router may change its choice, which would hide every other difference."""
+    with contextlib.ExitStack() as stack:
+        if not isinstance(module, FusedChoice):  # whose router sees the same input either way
+            for part in filter(experts.are_experts, module.modules()):
+                stack.enter_context(part.register_forward_hook(lambda _, __, output: output * 0))
+        yield
 
 
 def _step(
@@ -59,8 +72,9 @@ def _step(
 
 
 def _symptom(module: nn.Module, batch: runs.Batch, setting: regions.Setting) -> str | None:
-    exact = _step(module, batch, runs.FP8_OFF, fused=False)
-    unfused, fused = (_step(module, batch, setting, fused=choice) for choice in (False, True))
+    with _without_experts(module):
+        exact = _step(module, batch, runs.FP8_OFF, fused=False)
+        unfused, fused = (_step(module, batch, setting, fused=each) for each in (False, True))
     for label, truth, plain, ours in zip(RESULTS, exact, unfused, fused, strict=True):
         if truth is None or plain is None or ours is None or runs.is_broken([truth, plain]):
             continue

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from transformer_fp8._convert import selection
 from transformer_fp8._core import specs
 from transformer_fp8._core.specs import ROLES, Role
-from transformer_fp8._diagnose import emulation, ranges, runs
+from transformer_fp8._diagnose import emulation, experts, ranges, runs
 from transformer_fp8._diagnose.emulation import Emulation
 from transformer_fp8._diagnose.monitor import take_tallies
 from transformer_fp8._diagnose.report import Finding, LayerReport
@@ -32,15 +33,17 @@ class Judgement:
     cure: Recipe | None = None
 
 
-def _step(layer: Any, input: Tensor, grad: Tensor | None) -> list[Any]:
+def _step(layer: Any, capture: runs.Capture, grad: Tensor | None) -> list[Any]:
     """The output, the input's and the weights' gradients, and the gradient that was used."""
-    input = input.to(next(layer.parameters()).device, runs.dtype_of(layer), copy=True)
+    device = next(layer.parameters()).device
+    input = capture.input.to(device, runs.dtype_of(layer), copy=True)
+    routing = [x.to(device) if isinstance(x, Tensor) else x for x in capture.routing]
     weights = [getattr(layer, name) for names in emulation.weight_names(layer) for name in names]
     weights = weights if all(weight.requires_grad for weight in weights) else []
-    output = runs.floating(layer.forward(input.requires_grad_()))[0]
+    output = runs.floating(layer.forward(input.requires_grad_(), *routing))[0]
     grad = runs.noise_like(output) if grad is None else grad.to(output)
     input_grad, *found = torch.autograd.grad(output, [input, *weights], grad)
-    flat = [(part.t() if emulation.is_flipped(layer) else part).flatten() for part in found]
+    flat = [(part.mT if selection.is_flipped(layer) else part).flatten() for part in found]
     return [output.detach(), input_grad, torch.cat(flat) if flat else None, grad]
 
 
@@ -64,20 +67,25 @@ def judge(
 ) -> Judgement:
     """`explained` says that this layer's parameters are already known to differ."""
     recipe = setting.recipe or layer.recipe or DelayedScaling()
+    as_run = experts.recipe_as_run(recipe) if layer._grouped else recipe
     with runs.unchanged(reference), regions.restored(runs.FP8_OFF):
-        *exact, grad = _step(reference, capture.input, capture.grad)
+        *exact, grad = _step(reference, capture, capture.grad)
     with runs.unchanged(layer), regions.restored(setting):
         layer._start_tallies(next(layer.parameters()).device)
-        ours = _step(layer, capture.input, grad)[:3]
+        ours = _step(layer, capture, grad)[:3]
         casts = take_tallies(layer)
     wanted = [a is not None and b is not None for a, b in zip(ours, exact, strict=True)]
     if layer._store.rounded:
         casts.pop(Role.WEIGHT, None)
 
     def emulate(scales: dict[int, float]) -> tuple[Emulation, list[Any]]:
-        model = Emulation(recipe, ours[0].dtype, scales)
+        model = Emulation(as_run, ours[0].dtype, scales)
         with torch.autocast(grad.device.type, enabled=False):
-            return model, _errors(model.run(reference, capture.input, grad), exact, wanted)
+            if layer._grouped:
+                results = experts.run(model, reference, capture.input, capture.routing, grad)
+            else:
+                results = model.run(reference, capture.input, grad)
+        return model, _errors(results, exact, wanted)
 
     fresh, expected = emulate({})
     measured = _errors(ours, exact, wanted)
@@ -102,7 +110,7 @@ def judge(
     if symptom := excess(expected):
         used = {position: cast["scale"] for position, cast in casts.items()}
         # A usable stored scale rounds differently from a fresh one, and by chance perhaps worse.
-        if recipe.delayed() and not excess(emulate(used)[1]):
+        if as_run.delayed() and not excess(emulate(used)[1]):
             # Whether the gradient's scale is stale cannot be told from an invented gradient.
             real = capture.from_loss
             suspects = {p: c for p, c in casts.items() if real or p % ROLES != Role.GRAD_OUTPUT}
@@ -119,7 +127,7 @@ def judge(
     if not result.findings:
         trouble, result.mild = ranges.trouble(fresh)
         if trouble is not None:
-            result.cure = ranges.cure(fresh)
+            result.cure = None if layer._grouped else ranges.cure(fresh)
             advice = f"{result.cure} avoids this." if result.cure else "Keep the layer out of FP8."
             result.findings.append(Finding(trouble[0], name, f"{trouble[1]} {advice}"))
     return result

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from transformer_fp8._attention.cache import InferenceParams
 from transformer_fp8._core.models import plain_name
 from transformer_fp8._core.torch_internals import in_backward, outside_dispatch_modes, pytree
+from transformer_fp8._diagnose import experts
 from transformer_fp8._integrations.fusion.base import Fused
 from transformer_fp8._modules.base import Fp8Module
 from transformer_fp8._precision import regions
@@ -109,6 +111,7 @@ class Capture:
     keep: Tensor | None
     grad: Tensor | None = None
     from_loss: bool = False  # or else the gradient's size is our own invention
+    routing: tuple[Any, ...] = ()  # what experts take after their input
 
     def rows(self, tensor: Tensor) -> Tensor:
         matrix = tensor.detach().reshape(-1, tensor.shape[-1])
@@ -233,12 +236,15 @@ def _tracer(result: Run, name: str) -> Any:
 
 
 def _capturer(result: Run, name: str, anchors: list[Tensor]) -> Any:
-    def hook(_: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+    def hook(module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
         first = output if isinstance(output, Tensor) else output[0]
         # A leaf of our own draws the gradient here, whichever parameters are frozen.
         anchor = first.new_zeros((), requires_grad=True)
         first = first + anchor
         capture = Capture(floating((args, kwargs))[0], kwargs.get("_keep"))
+        if experts.are_experts(module):
+            _, *routing = inspect.signature(module.forward).bind(*args, **kwargs).args
+            capture.routing = tuple(pytree.tree_map_only(Tensor, Tensor.detach, routing))
         if in_backward() or not first.numel():
             capture.input = first.new_empty(0)
         else:

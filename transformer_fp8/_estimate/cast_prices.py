@@ -68,6 +68,8 @@ def _source(arguments: Arguments, half: int | None = None) -> _Source:
         rows, cols = len(parts[0]), sum(part.shape[1] for part in parts)
     else:
         rows, cols = sum(len(part) for part in parts), parts[0].shape[1]
+    if kind == Producer.GATHER:  # a token's later rows are taken to come from L2
+        rows = len(arguments["aux"])
     gated = bool(fields.gated) and kind in (Producer.ACTIVATION, Producer.ACTIVATION_GRAD)
     read = bytes_in(parts, *(arguments.get(key) for key in ("aux", "gain", "shift", "keep")))
     if gated and (kind == Producer.ACTIVATION or half != _BOTH_HALVES):

@@ -33,6 +33,7 @@ ALIGNED_INSTRUCTIONS = {
 GENERAL_INSTRUCTIONS = {
     (Producer.IDENTITY, False): Instructions(9, 16),
     (Producer.NORM, False): Instructions(19, 26),
+    (Producer.GATHER, False): Instructions(11, 18),  # not counted: the plain cast's, and a product
     (Producer.ACTIVATION, False): Instructions(28, 35),
     (Producer.ACTIVATION, True): Instructions(25, 32),
     (Producer.ACTIVATION_GRAD, False): Instructions(44, 51),

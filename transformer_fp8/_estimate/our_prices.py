@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from transformer_fp8._estimate import aten_prices, cast_prices, product_prices
+from transformer_fp8._estimate import aten_prices, cast_prices, expert_prices, product_prices
 from transformer_fp8._estimate import kernel_figures as figures
 from transformer_fp8._estimate.aten_prices import Arguments
 from transformer_fp8._estimate.cards import Card
@@ -26,7 +26,8 @@ from transformer_fp8._estimate.costs import (
 
 def price(operator: Any, arguments: Arguments, result: Any, card: Card) -> Priced:
     name = operator.overloadpacket.__name__
-    yield from _copies(name, arguments, card)
+    if name not in _TAKE_ANY_STRIDES:
+        yield from _copies(name, arguments, card)
     # The rest, such as `dequantize`, are in no usual step. They cost at least one pass.
     yield from PRICES.get(name, _streaming)(name, arguments, result, card)
 
@@ -75,6 +76,7 @@ def _streaming(name: str, arguments: Arguments, result: Any, card: Card) -> Pric
 
 # A cast takes one too, if its input has a single part.
 _TAKE_ROW_STRIDES = ("rotate", "transpose_bytes")
+_TAKE_ANY_STRIDES = ("grouped_product", "grouped_matmul")
 PRICES: dict[str, Callable[[str, Arguments, Any, Card], Priced]] = {
     "cast": cast_prices.cast,
     "cast_recording": cast_prices.cast,
@@ -83,6 +85,10 @@ PRICES: dict[str, Callable[[str, Arguments, Any, Card], Priced]] = {
     "produce": cast_prices.produce,
     "product": product_prices.product,
     "product_into": product_prices.product,
+    "grouped_product": expert_prices.grouped_product,
+    "grouped_matmul": expert_prices.grouped_matmul,
+    "combine": _streaming,
+    "dot_rows": _streaming,
     "norm_stats": _streaming,
     "norm_backward": _norm_backward,
     "rotate": _rotate,

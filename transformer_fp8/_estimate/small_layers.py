@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from transformer_fp8._convert.selection import linear_layers
+from transformer_fp8._convert.selection import expert_stacks, linear_layers
 from transformer_fp8._estimate.cards import Card
 from transformer_fp8._estimate.costs import total
 from transformer_fp8._estimate.step import Estimator
@@ -34,7 +34,7 @@ class LayerShapes:
 
     def watch(self, model: nn.Module) -> None:
         for name, layer, reason in linear_layers(model):
-            if reason is None:
+            if reason is None and expert_stacks(layer) is None:
                 pattern = re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
                 layer.register_forward_hook(partial(self._note, pattern))
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+import torch
+
 from transformer_fp8._export import contents, forms
 from transformer_fp8._export.layout import Layout
 from transformer_fp8._export.plan import NOT_PLAIN, Plan
@@ -31,9 +33,18 @@ class Exported(str):
 def check_headers(headers: dict[str, Header], found: Survey, layout: Layout, plan: Plan) -> None:
     """The files must hold what the account will claim, and nothing else."""
     expected = {key: tuple(shape) for key, shape in layout.shapes.items()}
-    for key in (layout.renamed[found.holders[name].key("weight")] for name in plan.fp8):
+    keys = []
+    for name in plan.fp8:
+        holder = found.holders[name]
+        if name not in plan.experts:
+            keys.append(layout.renamed[holder.key("weight")])
+        for attribute, pieces in plan.experts.get(name, {}).items():
+            expected.pop(layout.renamed.get(holder.key(attribute), ""), None)
+            expected |= {piece.key: tuple(piece.shape) for piece in pieces}
+            keys += [piece.key for piece in pieces]
+    for key in keys:
         scale_key = forms.scale_key(key, plan.form.format)
-        expected[scale_key] = plan.form.scale_shape(layout.shapes[key])
+        expected[scale_key] = plan.form.scale_shape(torch.Size(expected[key]))
         if key in headers and headers[key].dtype != "F8_E4M3":
             raise RuntimeError(f"{key} was written as {headers[key].dtype}, and not in FP8")
     for key in sorted(expected.keys() | headers.keys()):
@@ -48,7 +59,7 @@ def check_headers(headers: dict[str, Header], found: Survey, layout: Layout, pla
 def needs_warning(layout: Layout, plan: Plan, events: dict[str, list[str]]) -> bool:
     """Whether the user gets less than they asked for."""
     lost = plan.misfits or layout.lacking or layout.extra or contents.ROUNDED_AGAIN in events
-    return bool(lost) or not plan.fp8 or NOT_PLAIN in plan.left_out.values()
+    return bool(lost or plan.thawed) or not plan.fp8 or NOT_PLAIN in plan.left_out.values()
 
 
 def account(

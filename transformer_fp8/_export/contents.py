@@ -8,14 +8,16 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from transformer_fp8._convert import selection
 from transformer_fp8._core.specs import Grain
-from transformer_fp8._export import casting, forms, merging, tensors
+from transformer_fp8._export import casting, experts, forms, merging, tensors
 from transformer_fp8._export.casting import Stored
 from transformer_fp8._export.layout import Layout
 from transformer_fp8._export.plan import Plan
 from transformer_fp8._export.survey import Survey
 from transformer_fp8._export.tensors import Holder, whole
 from transformer_fp8._integrations.checkpoints import original_weight
+from transformer_fp8._weights import layouts
 from transformer_fp8._weights.frozen import FrozenStore
 from transformer_fp8._weights.store import store_of
 
@@ -60,6 +62,9 @@ class Contents:
         return self._found.entries[self._found.holders[name].key("weight")].shape[1]
 
     def _of(self, holder: Holder) -> Iterator[dict[str, Tensor]]:
+        if holder.name in self._plan.experts:
+            yield from self._of_experts(holder)
+            return
         store, own = store_of(holder.module), holder.tensors()
         in_fp8 = holder.name in self._partners
         changed: dict[str, Tensor] = {}
@@ -75,6 +80,57 @@ class Contents:
                 yield from self._wide(key, _finite(key, changed[attribute].to(tensor.dtype)))
             elif key in self._layout.renamed or key in self._layout.batches:
                 yield from self._wide(key, whole(store.dense(tensor)))
+
+    def _of_experts(self, holder: Holder) -> Iterator[dict[str, Tensor]]:
+        store, flipped = store_of(holder.module), selection.is_flipped(holder.module)
+        base: dict[str, Tensor] = {}
+        frozen: dict[str, Stored] = {}
+        for attribute, tensor in holder.tensors().items():
+            if isinstance(store, FrozenStore):
+                frozen[attribute] = _stored_experts(holder, store, attribute, flipped)
+            else:
+                values = _finite(holder.key(attribute), whole(tensor.detach()))
+                base[attribute] = values.mT if flipped else values
+        merged = {}
+        if holder.adapter is not None:
+            base |= {attribute: stack.values() for attribute, stack in frozen.items()}
+            as_held = {name: values.mT if flipped else values for name, values in base.items()}
+            for attribute, values in merging.merged(holder, as_held).items():
+                merged[attribute] = _finite(holder.key(attribute), values.mT if flipped else values)
+
+        for attribute, pieces in self._plan.experts[holder.name].items():
+            stacks = base.get(attribute), frozen.get(attribute), merged.get(attribute)
+            for partners in experts.by_expert(pieces):
+                weights = {p.key: self._piece(holder.name, p, *stacks) for p in partners}
+                for key, stored in self._cast(weights, holder.name).items():
+                    yield self._written(key, stored)
+
+    def _piece(
+        self,
+        name: str,
+        piece: experts.Piece,
+        base: Tensor | None,
+        frozen: Stored | None,
+        merged: Tensor | None,
+    ) -> _Weight:
+        grid = None if frozen is None else piece.of_stored(frozen)
+        if merged is None:
+            return _Weight(None, grid) if base is None or grid else _Weight(piece.of(base), None)
+        if grid is not None and not self._shares_grid(grid):
+            grid = None  # on another grid, rounding to nearest keeps the update
+            self._note(ROUNDED_AGAIN, name)
+        elif grid is None and base is not None:
+            grid = casting.grid_of(piece.of(base), self._plan.spec)
+        self._note(MERGED if grid is None else MERGED_INTO_BYTES, name)
+        return _Weight(piece.of(merged), grid)
+
+    def _note(self, event: str, name: str) -> None:
+        if name not in self.events[event]:
+            self.events[event].append(name)
+
+    def _written(self, key: str, stored: Stored) -> dict[str, Tensor]:
+        codes, scale = casting.as_written(stored, self._plan.form)
+        return {key: codes, forms.scale_key(key, self._plan.form.format): scale}
 
     def _merged(self, holder: Holder) -> tuple[dict[str, Tensor], Stored | None]:
         """The tensors that the adapter changes, and the weight's base if that is FP8 values."""
@@ -138,10 +194,10 @@ class Contents:
             self.events[SERVERS_ROUND_AGAIN] += partners
         for partner in partners:
             key = self._layout.renamed[self._found.holders[partner].key("weight")]
-            codes, scale = casting.as_written(results[partner], self._plan.form)
-            yield {key: codes, forms.scale_key(key, self._plan.form.format): scale}
+            yield self._written(key, results[partner])
 
-    def _cast(self, weights: dict[str, _Weight]) -> dict[str, Stored]:
+    def _cast(self, weights: dict[str, _Weight], owner: str | None = None) -> dict[str, Stored]:
+        """The account names the weights, or else their `owner`."""
         form, spec = self._plan.form, self._plan.spec
         results, fresh = {}, {}
         for name, (values, frozen) in weights.items():
@@ -154,7 +210,7 @@ class Contents:
                 fresh[name] = frozen.values()
                 only_shifts = casting.are_powers_of_two(frozen.scale_inv)
                 spec = spec._replace(power_of_two=spec.power_of_two or only_shifts)
-                self.events[SHIFTED if only_shifts else ROUNDED_AGAIN].append(name)
+                self._note(SHIFTED if only_shifts else ROUNDED_AGAIN, owner or name)
             else:
                 if form.holds(frozen.grain):
                     grid = casting.repeated(frozen, form)
@@ -170,12 +226,21 @@ class Contents:
         return results
 
 
-def _stored(holder: Holder, store: FrozenStore) -> Stored:
-    codes, scale_inv = store.stored(holder.module)
+def _stored(holder: Holder, store: FrozenStore, attribute: str = "weight") -> Stored:
+    codes, scale_inv = store.stored(holder.module, attribute)
     codes = whole(codes)
     if ((codes & _NAN_CODE) == _NAN_CODE).any():
-        raise ValueError(f"{holder.key('weight')} holds NaN or inf")
+        raise ValueError(f"{holder.key(attribute)} holds NaN or inf")
     return Stored(codes, scale_inv, store.grain, store.scale_dtype)
+
+
+def _stored_experts(holder: Holder, store: FrozenStore, attribute: str, flipped: bool) -> Stored:
+    """As [experts, out, in]."""
+    codes, scale_inv, grain, scale_dtype = _stored(holder, store, attribute)
+    if flipped:
+        codes, scale_inv = codes.mT, scale_inv.mT
+    grain = layouts.layout_of(scale_inv, codes.shape, layouts.Layout(grain)).grain
+    return Stored(codes, scale_inv, grain, scale_dtype)
 
 
 def _finite(key: str, tensor: Tensor) -> Tensor:

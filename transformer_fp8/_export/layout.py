@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from transformer_fp8._export.experts import Pieces
 from transformer_fp8._export.survey import Survey
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
@@ -36,6 +37,10 @@ class Layout:
     def kept_wide(self, scale_name: str) -> dict[str, str]:
         """The linear layers that a reader cannot take in FP8, and why."""
         return {}
+
+    def expert_pieces(self, name: str, format: str) -> Pieces | None:
+        """The matrices on disk of a module's stacks of experts, if readers take those in FP8."""
+        return None
 
     def check_readable(self, quantization: dict[str, Any], fp8: list[str]) -> None:
         """Raises if the model's own library would misread the export."""

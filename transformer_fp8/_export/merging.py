@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from transformer_fp8._convert import selection
+from transformer_fp8._convert import record, selection
 from transformer_fp8._export import adapters
 from transformer_fp8._export.tensors import Holder, unwrapped, whole
 from transformer_fp8._modules.base import Fp8Module
@@ -19,7 +19,7 @@ def merged(holder: Holder, base: dict[str, Tensor]) -> dict[str, Tensor]:
     assert holder.adapter is not None
     kind = type(unwrapped(holder.module))
     if isinstance(holder.module, Fp8Module):
-        kind = selection.stock_base(holder.module) or kind
+        kind = selection.stock_base(holder.module) or record.of(holder.module).stock or kind
     stand_in = _shell(holder.module, kind)
     _fill(stand_in, base)
     layer: Any = _copy(holder.adapter, holder.module, stand_in)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from transformer_fp8._convert import selection
 from transformer_fp8._core.specs import BLOCK_SIDE, CastSpec, Grain
-from transformer_fp8._export import casting, forms, servers
+from transformer_fp8._export import casting, experts, forms, servers
 from transformer_fp8._export.forms import COMPRESSED_TENSORS, FP8, Form
 from transformer_fp8._export.layout import Layout
 from transformer_fp8._export.survey import Survey
@@ -33,30 +34,43 @@ class Plan(NamedTuple):
     stacks: list[list[str]]  # those in FP8
     skipped: list[str]  # left out, though readers could have had them in FP8
     misfits: list[str]  # left out for their sizes, though a recipe or `freeze` asked for FP8
+    experts: dict[str, experts.Pieces]  # those of `fp8` that are stacks
+    thawed: list[str]  # experts that are frozen, and yet go out wide
 
 
 class _Candidate(NamedTuple):
-    shape: torch.Size
+    shapes: list[torch.Size]  # of its matrices on disk
     # If it is frozen: its scales, their grain, and the dtype in which they were published.
     scale_inv: Tensor | None = None
     grain: Grain | None = None
     scale_dtype: torch.dtype | None = None
+
+    def size(self) -> int:
+        return sum(shape.numel() for shape in self.shapes)
 
 
 def plan(
     model: nn.Module, found: Survey, layout: Layout, recipe: Recipe | None, format: str
 ) -> Plan:
     kept_wide = layout.kept_wide(forms.scale_name(format))
-    names, left_out = _select(model, found, kept_wide)
+    stacks = _expert_pieces(found, layout, format)
+    names, left_out = _select(model, found, kept_wide, stacks)
     stacked = servers.stacks({name: layout.disk_names(name)[0] for name in (*names, *left_out)})
     groups = (
         stacked + servers.expert_groups([*names, *left_out]) if layout.is_pretrained else stacked
     )
     left_out = _with_their_groups(left_out, groups)
-    candidates = {name: _candidate(found, name) for name in names if name not in left_out}
+    candidates = {
+        name: _candidate(found, name, stacks.get(name)) for name in names if name not in left_out
+    }
 
     def misfits(form: Form) -> dict[str, str]:
-        reasons = {name: form.misfit(layer.shape) for name, layer in candidates.items()}
+        reasons = {
+            name: experts.misfit(stacks[name], form)
+            if name in stacks
+            else form.misfit(*layer.shapes)
+            for name, layer in candidates.items()
+        }
         return _with_their_groups({name: why for name, why in reasons.items() if why}, groups)
 
     if recipe is not None:
@@ -71,7 +85,7 @@ def plan(
         dtypes = {candidates[name].scale_dtype for name in fp8}
         form = form._replace(exponents=dtypes <= set(casting.EXPONENT_DTYPES))
     elif form.grain is Grain.TILE:
-        widths = (candidates[name].shape[1] for name in fp8)
+        widths = (shape[1] for name in fp8 for shape in candidates[name].shapes)
         form = form._replace(ragged_inputs=any(width % BLOCK_SIDE for width in widths))
 
     spec = encoding.stored_spec(recipe)
@@ -81,10 +95,16 @@ def plan(
         form=form,
         spec=CastSpec(grain=form.grain, power_of_two=power_of_two),
         fp8=fp8,
-        left_out=left_out | unfit | _stacked_experts(found),
+        left_out=_unknown_experts(found, fp8) | left_out | unfit,
         stacks=[stack for stack in stacked if stack[0] in candidates and stack[0] not in unfit],
         skipped=[name for name in left_out | unfit if name not in kept_wide],
         misfits=[n for n in unfit if recipe is not None or candidates[n].grain is not None],
+        experts={name: stacks[name] for name in fp8 if name in stacks},
+        thawed=[
+            name
+            for name, why in left_out.items()
+            if why is experts.ONE_TENSOR and store_of(found.holders[name].module).rounded
+        ],
     )
 
 
@@ -99,7 +119,7 @@ def _asked_form(recipe: Recipe, format: str) -> Form:
 
 
 def _select(
-    model: nn.Module, found: Survey, kept_wide: dict[str, str]
+    model: nn.Module, found: Survey, kept_wide: dict[str, str], stacks: Container[str]
 ) -> tuple[list[str], dict[str, str]]:
     """The FP8 layers, or if there are none those that `convert` would take; and the others."""
     reasons = {id(module): reason for _, module, reason in selection.linear_layers(model)}
@@ -114,6 +134,10 @@ def _select(
             left_out[name] = reason or kept_wide.get(name, "not converted")
         elif (recipe := getattr(module, "recipe", None)) and recipe.override_linear_precision[0]:
             left_out[name] = "its recipe keeps the forward product in high precision"
+        elif name in stacks:
+            chosen.append(name)
+        elif selection.expert_stacks(module) is not None:
+            left_out[name] = experts.ONE_TENSOR
         elif not isinstance(module, nn.Linear) or _weight_key(found, name) not in found.entries:
             left_out[name] = NOT_PLAIN
         elif name in kept_wide:
@@ -127,11 +151,17 @@ def _weight_key(found: Survey, name: str) -> str:
     return found.holders[name].key("weight")
 
 
-def _stacked_experts(found: Survey) -> dict[str, str]:
+def _expert_pieces(found: Survey, layout: Layout, format: str) -> dict[str, experts.Pieces]:
+    names = (name for name, module, _ in found.holders.values() if selection.expert_stacks(module))
+    return {name: pieces for name in names if (pieces := layout.expert_pieces(name, format))}
+
+
+def _unknown_experts(found: Survey, fp8: list[str]) -> dict[str, str]:
     owners = (
         key.rpartition(".")[0] for key, entry in found.entries.items() if len(entry.shape) > 2
     )
-    return {name: "experts are not linear layers" for name in owners if name.endswith("experts")}
+    wide = (name for name in owners if name.endswith("experts") and name not in fp8)
+    return dict.fromkeys(wide, "its experts are not of a kind that we know")
 
 
 def _with_their_groups(left_out: dict[str, str], groups: list[list[str]]) -> dict[str, str]:
@@ -143,16 +173,20 @@ def _with_their_groups(left_out: dict[str, str], groups: list[list[str]]) -> dic
     return result
 
 
-def _candidate(found: Survey, name: str) -> _Candidate:
-    module, shape = found.holders[name].module, found.entries[_weight_key(found, name)].shape
+def _candidate(found: Survey, name: str, pieces: experts.Pieces | None) -> _Candidate:
+    module = found.holders[name].module
+    if pieces is None:
+        shapes = [found.entries[_weight_key(found, name)].shape]
+    else:
+        shapes = [piece.shape for stack in pieces.values() for piece in stack]
     if not isinstance(store := store_of(module), FrozenStore):
-        return _Candidate(shape)
-    _, scale_inv = store.stored(module)
-    return _Candidate(shape, scale_inv, store.grain, store.scale_dtype)
+        return _Candidate(shapes)
+    _, scale_inv = store.stored(module, selection.weight_names(module)[0])
+    return _Candidate(shapes, scale_inv, store.grain, store.scale_dtype)
 
 
 def _fp8_form(candidates: dict[str, _Candidate], ragged: list[str]) -> Form:
-    sizes = {name: layer.shape.numel() for name, layer in candidates.items()}
+    sizes = {name: layer.size() for name, layer in candidates.items()}
     mostly_fits = sum(sizes[name] for name in ragged) <= _MOST_LEFT_WIDE * sum(sizes.values())
     # One scale would round these again. Powers of two only move the exponents.
     has_free_tiles = any(
@@ -169,7 +203,7 @@ def _compressed_form(
     """The form that keeps most of the frozen bytes, and otherwise rows, which fit any width."""
     sizes: Counter[Grain | None] = Counter()
     for layer in candidates.values():
-        sizes[layer.grain] += layer.shape.numel()
+        sizes[layer.grain] += layer.size()
     if fine := [grain for grain, _ in sizes.most_common() if grain not in (None, Grain.TENSOR)]:
         return Form(COMPRESSED_TENSORS, fine[0])  # type: ignore[arg-type]
     scales = {name: c.scale_inv for name, c in candidates.items() if c.scale_inv is not None}

@@ -18,11 +18,13 @@ import torch
 from torch import Tensor, nn
 
 from transformer_fp8._convert import selection
-from transformer_fp8._export import servers
+from transformer_fp8._export import experts, servers
 from transformer_fp8._export.conversions import Conversions
+from transformer_fp8._export.forms import COMPRESSED_TENSORS
 from transformer_fp8._export.layout import CONFIG, GENERATION_CONFIG, Layout, write_json
 from transformer_fp8._export.rehearsal import rehearse
 from transformer_fp8._export.survey import Entry, Survey
+from transformer_fp8._integrations.experts import llama4
 
 # The reader looks for these anywhere in a key, and finds them in `block_inject_weight` too.
 _LIKE_A_TENSORS_NAME = re.compile(r"(weight|activation_scale)(?!\w)")
@@ -160,6 +162,29 @@ class PretrainedLayout(Layout):
             elif not self._conversions.finds_scale(self.renamed.get(key, key), scale_name):
                 reasons[name] = "transformers renames it on disk, but would not rename its scale"
         return reasons
+
+    def expert_pieces(self, name: str, format: str) -> experts.Pieces | None:
+        module = dict(self._skeleton.named_modules()).get(name)
+        if module is None or selection.expert_stacks(module) is None:
+            return None
+        # transformers puts its own class in their place, which has the two weights and no more.
+        has_more = len(module.state_dict()) > len(selection.weight_names(module))
+        if has_more or not name.endswith(".experts"):
+            return None
+        found = {}
+        for attribute in selection.weight_names(module):
+            key = f"{name}.{attribute}"
+            shape, pieces = self._saved[key].shape, None
+            if llama4.is_experts(module) and format == COMPRESSED_TENSORS:
+                pieces = experts.llama_4_pieces(self.renamed[key], shape)
+            elif self.batches.get(key) == (key,) and not selection.is_flipped(module):
+                pieces = experts.pieces_from(
+                    self.converted({key: experts.row_numbers(shape)}), shape
+                )
+            if pieces is None:
+                return None
+            found[attribute] = pieces
+        return found
 
     def check_readable(self, quantization: dict[str, Any], fp8: list[str]) -> None:
         rehearse(_skeleton(type(self._skeleton), self._config), quantization, self.shapes, fp8)

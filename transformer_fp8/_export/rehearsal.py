@@ -21,7 +21,7 @@ def rehearse(
     from transformers.quantizers import AutoHfQuantizer
 
     kind, format = type(skeleton).__name__, quantization["quant_method"]
-    _check_nothing_is_replaced(skeleton, format)
+    _check_nothing_is_replaced(skeleton, format, fp8)
     # The other reader needs a library that writing does not, and treats conversions as this does.
     config = copy.deepcopy(quantization) if format == FP8 else {"quant_method": FP8}
     reader = AutoHfQuantizer.from_config(config, pre_quantized=True)
@@ -54,12 +54,13 @@ def rehearse(
             )
 
 
-def _check_nothing_is_replaced(skeleton: Any, format: str) -> None:
+def _check_nothing_is_replaced(skeleton: Any, format: str, fp8: list[str]) -> None:
+    """Experts in FP8 are written with the keys of what replaces them."""
     from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
     for name, module in skeleton.named_modules():
         patch = MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__)
-        if patch is not None and format in patch["quantization_methods"]:
+        if patch is not None and format in patch["quantization_methods"] and name not in fp8:
             other = COMPRESSED_TENSORS if format == FP8 else FP8
             raise ValueError(
                 f"transformers' reader of format={format!r} replaces {name} "

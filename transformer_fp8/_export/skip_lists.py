@@ -23,7 +23,8 @@ def skip_lists(found: Survey, layout: Layout, plan: Plan) -> dict[str, list[str]
         experts = [f"re:{re.escape(name)}\\..*" for name in served if name.endswith(_EXPERTS)]
         return {"ignore": list(dict.fromkeys([*wide, *served, *experts]))}
     # transformers replaces any module with this name, even a list of linear layers.
-    wide += [name for name in found.holders if layout.is_pretrained and name.endswith(_EXPERTS)]
+    modules = [name for name in found.holders if name not in plan.fp8]
+    wide += [name for name in modules if layout.is_pretrained and name.endswith(_EXPERTS)]
     entries = (_for_transformers(name, layout, plan.fp8) for name in dict.fromkeys(wide))
     return {"modules_to_not_convert": list(dict.fromkeys(entries)), "ignored_layers": served}
 

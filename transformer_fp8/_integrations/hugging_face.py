@@ -6,8 +6,8 @@ import sys
 
 from torch import nn
 
-from transformer_fp8._convert.integration import Published
-from transformer_fp8._integrations import fp32_modules, pretrained
+from transformer_fp8._convert.integration import ExpertStacks, Published
+from transformer_fp8._integrations import experts, fp32_modules, pretrained
 from transformer_fp8._integrations.checkpoints import loaded
 from transformer_fp8._integrations.fusion import apply
 from transformer_fp8._modules.base import Fp8Module
@@ -18,7 +18,12 @@ class HuggingFace:
         conv1d = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
         return conv1d if conv1d is not None and isinstance(module, conv1d) else None
 
+    def expert_stacks(self, module: nn.Module) -> ExpertStacks | None:
+        return experts.stacks_of(module)
+
     def fp8_class(self, module: nn.Module) -> type[Fp8Module]:
+        if experts.stacks_of(module) is not None:
+            return experts.fp8_class(module)
         from transformer_fp8._integrations.conv1d import Conv1D
 
         return Conv1D

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from transformer_fp8._core import codec
-from transformer_fp8._core.specs import ROLES, TALLY_SIZE
+from transformer_fp8._core.specs import ROLES, TALLY_SIZE, CastSpec
 from transformer_fp8._delayed import meta, saving
 from transformer_fp8._delayed.state import DelayedState
 from transformer_fp8._modules import parents, pickling
 from transformer_fp8._precision.layer import Call, LayerPrecision
-from transformer_fp8._weights import freezing
+from transformer_fp8._weights import encoding, freezing
 from transformer_fp8._weights.store import PlainStore, store_of
 from transformer_fp8.recipe import Recipe, _check_recipe
 
@@ -38,6 +38,9 @@ class Fp8Module(TeModule):
     # Class-level defaults: a converted module never ran our __init__.
     fuse_wgrad_accumulation = False
     _flipped = False  # the weight is stored as [in, out]
+    _grouped = False  # it has a weight for each expert
+    _lends_weights = False  # even frozen ones, to a parametrization
+    _precision_kind = LayerPrecision
     _precision: LayerPrecision
     _delayed: DelayedState
     _store: PlainStore
@@ -46,6 +49,9 @@ class Fp8Module(TeModule):
     def _weight_names(self) -> list[list[str]]:
         """For each product, the parameters that are stacked to make its weight."""
         return [["weight"]]
+
+    def _frozen_spec(self, recipe: Recipe | None) -> CastSpec:
+        return encoding.stored_spec(recipe)
 
     def _finish_building(self, recipe: Recipe | None, name: str | None) -> None:
         self._start(recipe, name)
@@ -60,9 +66,9 @@ class Fp8Module(TeModule):
         self._precision.configure(recipe, None, fp8_eval=True)
 
     def _start_with(self, state: DelayedState) -> None:
-        self._delayed, self._precision = state, LayerPrecision(state)
-        self._store, self._tallies = PlainStore(), []
         state.attach(self)
+        self._delayed, self._precision = state, self._precision_kind(state)
+        self._store, self._tallies = PlainStore(), []
         parents.watch()
 
     def _stop(self) -> None:

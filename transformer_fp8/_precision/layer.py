@@ -75,19 +75,24 @@ class LayerPrecision:
     def call(self, input: Tensor, training: bool) -> Call | None:
         """How this call runs. None means that FP8 is off."""
         compiling = torch.compiler.is_compiling()
+        if (setting := self._setting(training, compiling)) is None:
+            return None
+        recipe = setting.recipe or self.recipe or DEFAULT_RECIPE
+        if not compiling:
+            self.latest_recipe = recipe
+        return self._call(recipe, setting, input, compiling)
+
+    def _setting(self, training: bool, compiling: bool) -> regions.Setting | None:
         if compiling:
             tracing.prepare_layer(None if self.recipe is None else self.recipe._plan.encoded)
         setting = regions.current() if compiling else self.log.setting_for_call(regions.innermost())
         if setting is None:
-            if self.recipe is None or not (training or self.fp8_eval):
-                return None
-            setting = _NO_CONTEXT
-        elif not (setting.enabled or setting.calibrating):
-            return None
+            return _NO_CONTEXT if self.recipe is not None and (training or self.fp8_eval) else None
+        return setting if setting.enabled or setting.calibrating else None
 
-        recipe = setting.recipe or self.recipe or DEFAULT_RECIPE
-        if not compiling:
-            self.latest_recipe = recipe
+    def _call(
+        self, recipe: Recipe, setting: regions.Setting, input: Tensor, compiling: bool
+    ) -> Call | None:
         if isinstance(recipe, DelayedScaling):
             return self._delayed_call(recipe, setting, input, compiling)
         if setting.calibrating:
@@ -123,3 +128,21 @@ class LayerPrecision:
             elif recording is Recording.CALIBRATING:
                 state.calibrated = True
         return Call(recipe, plan, recording, state.records)
+
+
+class ExpertPrecision(LayerPrecision):
+    """Experts measure every scale, under every recipe. So they take no part in any update."""
+
+    def __init__(self, state: DelayedState) -> None:
+        super().__init__(state)
+        state.detach()
+
+    def configure(self, recipe: Recipe | None, group: str | None, fp8_eval: bool) -> None:
+        self.recipe, self.group, self.fp8_eval = recipe, group, fp8_eval
+
+    def _call(
+        self, recipe: Recipe, setting: regions.Setting, input: Tensor, compiling: bool
+    ) -> Call | None:
+        return (
+            Call(recipe, recipe._row_experts_plan, Recording.OFF, []) if setting.enabled else None
+        )

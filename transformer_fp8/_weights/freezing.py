@@ -38,24 +38,30 @@ def check_freezable(layer: Layer, name: str, recipe: Recipe | None) -> None:
             store.check_recipe(layer, name, recipe)
     elif type(store) is not PlainStore:
         raise ValueError(f"{name} was converted with fp8_all_gather=True, which is for training")
-    elif any(weight is None or is_dtensor(weight) or weight.dim() != 2 for weight in weights):
+    elif any(weight is None or is_dtensor(weight) or weight.dim() < 2 for weight in weights):
         raise ValueError(f"{name} is already sharded: freeze before sharding")
 
 
 def freeze(layer: Layer, recipe: Recipe | None, *, at_construction: bool = False) -> None:
     """Does nothing to a layer that is frozen already."""
     if not isinstance(layer._store, FrozenStore):
-        store = FrozenStore.by_casting(layer, encoding.stored_spec(recipe))
+        store = FrozenStore.by_casting(layer, layer._frozen_spec(recipe))
         store.built_frozen = at_construction
 
 
-def adopt(layer: Layer, data: Tensor, scale: Tensor, key: str) -> None:
-    """Freezes a layer around published bytes and scales, which are neither copied nor rounded."""
+def published(
+    weight: Tensor, data: Tensor, scale: Tensor, key: str, flipped: bool
+) -> loading.Saved:
+    """Somebody's bytes and scales for this weight, which are neither copied nor rounded."""
     loading.check_format(data.dtype, key)
     if data.dtype not in encoding.BYTE_DTYPES:
         raise ValueError(f"'{key}' comes with scales, but is {data.dtype} and not FP8")
-    if data.shape != layer.weight.shape:
-        raise ValueError(f"'{key}' has shape {tuple(data.shape)}, not {tuple(layer.weight.shape)}")
-    scale_inv = loading.checked_scales(scale, data.shape, f"{key}'s scale", layer._flipped)
-    codes = data.detach().view(torch.int8)
-    FrozenStore.around(layer, loading.Saved([codes], scale_inv.to(data.device), scale.dtype))
+    if data.shape != weight.shape:
+        raise ValueError(f"'{key}' has shape {tuple(data.shape)}, not {tuple(weight.shape)}")
+    scale_inv = loading.checked_scales(scale, data.shape, f"{key}'s scale", flipped)
+    return loading.Saved([data.detach().view(torch.int8)], scale_inv.to(data.device), scale.dtype)
+
+
+def adopt(layer: Layer, data: Tensor, scale: Tensor, key: str) -> None:
+    """Freezes a linear layer around them."""
+    FrozenStore.around(layer, {"weight": published(layer.weight, data, scale, key, layer._flipped)})

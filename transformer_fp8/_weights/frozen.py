@@ -77,15 +77,17 @@ class FrozenStore(PlainStore):
         return store
 
     @classmethod
-    def around(cls, layer: Layer, saved: Saved) -> FrozenStore:
-        """Takes over a layer with one weight, which these bytes replace."""
-        like = Layout(encoding.stored_spec(layer.recipe).grain, layer._flipped)
-        grain = layouts.layout_of(saved.scale_inv, encoding.shape_of(saved.parts), like).grain
+    def around(cls, layer: Layer, weights: dict[str, Saved]) -> FrozenStore:
+        """Takes over a layer whose weights these bytes replace."""
+        first = next(iter(weights.values()))
+        like = Layout(layer._frozen_spec(layer.recipe).grain, layer._flipped)
+        grain = layouts.layout_of(first.scale_inv, encoding.shape_of(first.parts), like).grain
         if layer.recipe is None or grain is not like.grain:
             _take_recipe(layer, grain)
         store = cls._for(layer, grain)
-        store.scale_dtype = saved.scale_dtype
-        store._hold(layer, ["weight"], saved.parts, saved.scale_inv)
+        store.scale_dtype = first.scale_dtype
+        for name, saved in weights.items():
+            store._hold(layer, [name], saved.parts, saved.scale_inv)
         layer._store = store
         return store
 
@@ -101,7 +103,7 @@ class FrozenStore(PlainStore):
         if isinstance(weight, FrozenWeight) and _is_exporting():
             # A saved program holds each weight apart from its layer, and so as its values.
             parts = [part.clone() for part in parts]
-            if not self.free_scales:
+            if not self.free_scales and weight.dim() == 2:
                 return super().operands(layer, call, parts, index, None)
             # A fresh cast would choose other scales, and round them a second time.
             scales = layer._buffers[self.scale_names(layer)[index]]
@@ -135,9 +137,16 @@ class FrozenStore(PlainStore):
         if self.built_frozen and torch.is_grad_enabled() and layer.training:
             _warn_of_no_training()
         if layer._flipped:
-            codes, scale_inv = [codes[0].t()], scale_inv.t()
+            codes, scale_inv = [codes[0].mT], encoding.transposed(scale_inv)
         operand = Operand(encoding.stacked(codes), scale_inv, plan.weight)
         return Operands(codes, CastWeight(operand, None, self.free_scales))
+
+    def grain_of(self, layer: Layer, parts: list[Tensor], index: int) -> Grain | None:
+        if isinstance(parts[0], FrozenWeight):
+            return parts[0].scale_layout.grain
+        if parts[0].is_floating_point():
+            return None
+        return self._layout(layer, parts, layer._buffers[self.scale_names(layer)[index]]).grain
 
     def dense(self, tensor: Tensor) -> Tensor:
         local = local_tensor(tensor)
@@ -148,9 +157,9 @@ class FrozenStore(PlainStore):
     def scale_names(self, layer: Layer) -> list[str]:
         return [scale_name(names) for names in layer._weight_names()]
 
-    def stored(self, layer: Layer) -> tuple[Tensor, Tensor]:
-        """The bytes and scales of `weight`."""
-        (codes,), scale_inv = self._bytes(layer, ["weight"])
+    def stored(self, layer: Layer, name: str = "weight") -> tuple[Tensor, Tensor]:
+        """One weight's bytes and scales."""
+        (codes,), scale_inv = self._bytes(layer, [name])
         return codes, scale_inv
 
     def note_scales(self, layer: Layer) -> None:
@@ -163,8 +172,7 @@ class FrozenStore(PlainStore):
         return layouts.layout_of(scale_inv, encoding.shape_of(parts), like)
 
     def _spec(self, layer: Layer) -> CastSpec:
-        power_of_two = layer.recipe is not None and layer.recipe._plan.weight.power_of_two
-        return CastSpec(grain=self.grain, power_of_two=power_of_two)
+        return layer._frozen_spec(layer.recipe)._replace(grain=self.grain)
 
     def _encoded(self, layer: Layer, parts: list[Tensor]) -> tuple[list[Tensor], Tensor]:
         data, scale_inv = encoding.encode(parts, self._spec(layer), layer._flipped)
@@ -208,7 +216,7 @@ class FrozenStore(PlainStore):
     ) -> nn.Parameter:
         codes = local_tensor(part).detach()
         if layer._flipped and not is_dtensor(part):
-            codes = codes.t().contiguous().t()  # as the forward product reads it
+            codes = codes.mT.contiguous().mT  # as the forward product reads it
         if len(names) == 1 and not is_dtensor(part):
             codes = encoding.aligned(codes)
         frame = Frame(
@@ -270,7 +278,7 @@ class FrozenStore(PlainStore):
         return self._parameters(layer, names, [codes], scale_inv)[0]
 
     def removing(self, layer: Layer, name: str) -> None:
-        if any(name in names for names in layer._weight_names()):
+        if not layer._lends_weights and any(name in names for names in layer._weight_names()):
             raise RuntimeError(
                 f"{name} is frozen in FP8, and cannot be taken out of its layer, as FSDP1 and "
                 "parametrizations do. Use fully_shard, or call transformer_fp8.revert first."
@@ -393,7 +401,8 @@ class FrozenStore(PlainStore):
         return store
 
     def check_recipe(self, layer: Layer, name: str, recipe: Recipe) -> None:
-        if encoding.stored_spec(recipe).grain is not self.grain:
+        # Experts run with the scales that they hold, under any recipe.
+        if not layer._grouped and encoding.stored_spec(recipe).grain is not self.grain:
             raise ValueError(
                 f"{name} is already frozen, with {layouts.name_of(self.grain)} scales, which "
                 f"{recipe} cannot use"
@@ -440,7 +449,7 @@ def _in_place(old: Any, new: nn.Parameter) -> nn.Parameter:
 
 
 def _is_one_free_scale(scale_inv: Tensor) -> bool:
-    readable = not scale_inv.is_meta and layouts.are_free(scale_inv)
+    readable = scale_inv.dim() == 2 and not scale_inv.is_meta and layouts.are_free(scale_inv)
     return readable and bool((scale_inv == scale_inv[0, 0]).all())
 
 

@@ -23,7 +23,13 @@ from transformer_fp8._weights.layouts import Layout, blocks_in
 
 
 def origin_of(dtensor: Tensor) -> tuple[int, int]:
-    row, col = local_origin(dtensor)
+    """For a stack of experts, the first of them stands in the place of the row."""
+    row, col, *_ = local_origin(dtensor)
+    if dtensor.dim() > 2 and local_tensor(dtensor).shape[1:] != dtensor.shape[1:]:
+        raise NotImplementedError(
+            f"frozen experts of shape {tuple(dtensor.shape)} can be sharded only along their first "
+            "axis"
+        )
     return row, col
 
 
@@ -49,6 +55,9 @@ def scales_of_first_rank(scale_inv: Tensor, values: Any) -> Tensor:
 
 def own_scales(weight: FrozenWeight) -> Tensor | None:
     """The scales that cover a tensor-parallel shard, or None if its blocks are not the weight's."""
+    if weight.dim() > 2:
+        first, _ = weight.origin
+        return weight.scale_inv[first : first + len(weight)]
     own = []
     block = weight.scale_layout.block()
     for start, size, side in zip(weight.origin, weight.shape, block, strict=True):

@@ -18,6 +18,8 @@ from transformer_fp8.recipe import (
 )
 
 WHOLE = 2**62  # the side of a block that spans its axis
+# A stack of experts has a first axis more, and so have its scales.
+EXPERT_GRAINS = (Grain.ROW, Grain.TILE)
 
 
 class _Kind(NamedTuple):
@@ -47,11 +49,13 @@ class Layout(NamedTuple):
     def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         if self.grain is Grain.TENSOR:
             return ()
-        return tuple(map(blocks_in, shape, self.block()))
+        return (*shape[:-2], *map(blocks_in, shape[-2:], self.block()))
 
     def fits(self, scale_inv: Tensor, shape: Sequence[int]) -> bool:
         are_exponents = scale_inv.dtype == torch.uint8
         same_type = are_exponents == (self.grain is Grain.MICRO)
+        if len(shape) > 2 and self.grain not in EXPERT_GRAINS:
+            return False
         return same_type and scale_inv.shape == self.scale_shape(shape)
 
 

@@ -19,7 +19,7 @@ from transformer_fp8._core.torch_internals import (
 from transformer_fp8._weights import encoding
 from transformer_fp8._weights.encoding import BYTE_DTYPES
 from transformer_fp8._weights.frozen_tensor import FrozenWeight
-from transformer_fp8._weights.layouts import Layout, candidates, layout_of
+from transformer_fp8._weights.layouts import EXPERT_GRAINS, Layout, candidates, layout_of
 
 _EXPONENT_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
 _OTHER_FP8_DTYPES = (torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
@@ -105,7 +105,7 @@ def origins(parts: list[Tensor]) -> Iterator[tuple[int, int]]:
     """Where this rank's share of each part begins in the whole weight."""
     row = 0
     for part in parts:
-        top, left = local_origin(part) if is_dtensor(part) else (0, 0)
+        top, left, *_ = local_origin(part) if is_dtensor(part) else (0, 0)
         yield row + top, left
         row += len(part)
 
@@ -122,6 +122,8 @@ def checked_scales(scale: Any, shape: Sequence[int], key: str, flipped: bool = F
         raise ValueError(f"'{key}' must hold floating-point scales or exponents, not {scale!r}")
     # Exponents are MX where they can be, since only MX is saved so.
     layouts = candidates(Layout(Grain.MICRO if are_exponents else Grain.TENSOR, flipped))
+    if len(shape) > 2:
+        layouts = [Layout(grain, flipped) for grain in EXPERT_GRAINS]
     shapes = {layout: layout.scale_shape(shape) for layout in layouts}
     if scale.shape not in shapes.values():
         by_rows = shapes[Layout(Grain.ROW, flipped)]
@@ -132,6 +134,7 @@ def checked_scales(scale: Any, shape: Sequence[int], key: str, flipped: bool = F
                 f"weight have one of {allowed}"
             )
         scale = scale.reshape(() if scale.numel() == 1 else by_rows)
+        scale = scale.expand(by_rows).clone() if len(shape) > 2 else scale
     grain = next(layout.grain for layout in layouts if shapes[layout] == scale.shape)
 
     scale_inv = (scale.view(torch.float8_e8m0fnu) if are_exponents else scale).detach().float()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from transformer_fp8._core.specs import CastWeight
+from transformer_fp8._core.specs import CastWeight, Grain
 from transformer_fp8._core.torch_internals import (
     local_tensor,
     with_local_tensor,
@@ -47,10 +47,14 @@ class PlainStore:
         """For product number `index`. `first` is `is_first_microbatch`."""
         is_fixed = not parts[0].requires_grad and type(parts[0]) is nn.Parameter
         if layer._flipped:
-            parts = [part.t() for part in parts]
+            parts = [part.mT for part in parts]
         if first is not None:
             return Operands(parts, self.cache.get(call, parts, index, first))
         return Operands(parts, None, self.hints.get(call, parts, index) if is_fixed else None)
+
+    def grain_of(self, layer: Layer, parts: list[Tensor], index: int) -> Grain | None:
+        """Of the scales that `operands` will hand out with these parts, if they are in FP8."""
+        return None
 
     def dense(self, tensor: Tensor) -> Tensor:
         """One of the layer's parameters as an ordinary tensor, or a DTensor of one."""

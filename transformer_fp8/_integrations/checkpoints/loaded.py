@@ -12,7 +12,7 @@ from transformer_fp8._convert import classes
 from transformer_fp8._convert.integration import Published
 from transformer_fp8._core.models import plain_name
 from transformer_fp8._core.torch_internals import is_dtensor
-from transformer_fp8._integrations.checkpoints import compressed, scales, schemes
+from transformer_fp8._integrations.checkpoints import compressed, loaded_experts, scales, schemes
 
 FP8 = torch.float8_e4m3fn
 _FINE_GRAINED = "transformers.integrations.finegrained_fp8"
@@ -38,12 +38,13 @@ def published(model: nn.Module) -> list[Published]:
     for path, module in model.named_modules():
         name = plain_name(path)
         try:
-            stored = _stored(module, name)
+            weights = _weights(module, name)
         except ValueError as error:
             label = name or type(module).__name__
             raise ValueError(f"{label} cannot be adopted: {error}. {_ADVICE}") from error
-        if stored is not None:
-            found.append(Published(module, f"{name}.weight".lstrip("."), *stored, dtype))
+        for attribute, stored in weights.items():
+            key = f"{name}.{attribute}".lstrip(".")
+            found.append(Published(module, key, *stored, dtype, attribute))
     compressed.check_devices(model)
     return found
 
@@ -67,6 +68,13 @@ def _is_transformers(module: nn.Module) -> bool:
     return _kind(module) in _LAYERS or any(
         base.__module__ == _FINE_GRAINED for base in type(module).__mro__
     )
+
+
+def _weights(module: Any, name: str) -> dict[str, tuple[Tensor, Tensor]]:
+    if loaded_experts.is_experts(module):
+        return loaded_experts.stored(module)
+    stored = _stored(module, name)
+    return {} if stored is None else {"weight": stored}
 
 
 def _stored(module: Any, name: str) -> tuple[Tensor, Tensor] | None:
@@ -119,6 +127,7 @@ def _dtype_of(model: nn.Module) -> torch.dtype:
 def strip(model: nn.Module) -> None:
     """Leaves stock modules with no scales, hooks or schemes, in a model that claims none."""
     compressed.strip(model)
+    loaded_experts.restore_classes(model)
     for module in model.modules():
         if (scale_name := _LAYERS.get(_kind(module))) is not None:
             classes.set_class(module, nn.Linear)

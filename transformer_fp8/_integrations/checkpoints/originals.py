@@ -36,7 +36,7 @@ def original_weight(layer: Any) -> Tensor | None:
         return None
     weight = weight.to(own.device, dtype, copy=True)
     again, its_scale = encoding.encode([weight], encoding.stored_spec(layer.recipe), layer._flipped)
-    top, left = local_origin(codes) if is_dtensor(codes) else (0, 0)
+    top, left, *_ = local_origin(codes) if is_dtensor(codes) else (0, 0)
     again = again[top : top + own.shape[0], left : left + own.shape[1]]
     same = torch.equal(again, own) and torch.equal(its_scale, scale_inv.to(own.device))
     return weight if same else None

@@ -93,7 +93,7 @@ class Plan:
 
     def _is_flipped(self, route: Route) -> bool:
         layer = self._freezable.get(route.target)
-        return route.converter is None and layer is not None and adoption.is_flipped(layer)
+        return route.converter is None and layer is not None and selection.is_flipped(layer)
 
     def check_shape(self, name: str, tensor: Tensor) -> None:
         """Some releases of transformers check no shape when there is a quantizer."""
@@ -111,7 +111,8 @@ class Plan:
                 "implemented for FP8 bytes"
             )
         self.in_fp8 |= self._freezable.keys() & names
-        if route.converter is not None or route.target not in self._freezable:
+        is_matrix = route.target in self._freezable and self._places[route.target].dim() == 2
+        if route.converter is not None or not is_matrix:
             self.rewrites.add(route.target)
             return
         layer, scale = self._freezable[route.target], self._files.read(self._scale_keys[key])
@@ -126,22 +127,41 @@ class Plan:
             return {name: self._rounded(name, tensor) for name, tensor in tensors.items()}
         # The model's dtype holds any E4M3 value, so these are still the published bytes.
         route = self._routes[first]
+        if (scale := self._stacked_scales(route)) is not None:
+            self._scales[first] = route.first_key, scale
+            return {first: tensors[first].to(FP8).contiguous()}
         each = route.follow(self._model, self._spread_scale)
         return {name: self._scaled(route, name, tensors[name], each[name]) for name in tensors}
 
     def _rounded(self, name: str, tensor: Tensor) -> Tensor:
         if name not in self._freezable:
             return tensor
-        spec, flipped = (
-            encoding.stored_spec(self._recipe),
-            adoption.is_flipped(self._freezable[name]),
+        spec = encoding.spec_for(tensor.dim() > 2, self._recipe)
+        codes, scale_inv = encoding.encode(
+            [tensor], spec, selection.is_flipped(self._freezable[name])
         )
-        codes, scale_inv = encoding.encode([tensor], spec, flipped)
         self._scales[name] = name, scale_inv
-        if (route := self._routes.get(name)) is not None and route.converter is None:
+        route = self._routes.get(name)
+        if route is not None and route.converter is None and tensor.dim() == 2:
             file = self._files.entries[route.first_key].file
             self.origins[name] = file, route.first_key, tensor.dtype
         return codes.view(FP8)
+
+    def _stacked_scales(self, route: Route) -> Tensor | None:
+        """Experts' scales, stacked like their bytes. One for each element would fill memory."""
+        place, entries = self._places[route.target], self._files.entries
+        if route.target not in self._freezable or place.dim() == 2 or not route.only_stacks():
+            return None
+        grids = {}
+        for key in self._scale_keys.keys() & route.sources:
+            scale = self._files.read(self._scale_keys[key])
+            if (grid := scales.expert_grid(scale, entries[key].shape, route.joins())) is not None:
+                grids[key] = grid
+        if len(grids) < len(route.sources) or len({grid.shape for grid in grids.values()}) > 1:
+            return None
+        stacked = route.follow(self._model, grids.__getitem__)[route.target]
+        flipped = selection.is_flipped(self._freezable[route.target])
+        return stacked.contiguous() if scales.fit_experts(stacked, place.shape, flipped) else None
 
     def _spread_scale(self, key: str) -> Tensor:
         shape = self._files.entries[key].shape
@@ -153,7 +173,11 @@ class Plan:
         key = route.first_key
         if name in self._freezable and self._scale_keys.keys() >= route.sources.keys():
             published = self._files.read(self._scale_keys[key])
-            scale = scales.gathered(each, published, self._files.entries[key].shape)
+            if each.dim() > 2:
+                flipped = selection.is_flipped(self._freezable[name])
+                scale = scales.gathered_for_experts(each, flipped)
+            else:
+                scale = scales.gathered(each, published, self._files.entries[key].shape)
             if scale is not None:
                 self._scales[name] = key, scale
                 return unscaled.to(FP8).contiguous()
@@ -165,13 +189,14 @@ class Plan:
         """After loading."""
         found = []
         for name, (key, scale) in self._scales.items():
-            layer = self._freezable[name]
-            weight = layer.weight
+            layer, attribute = self._freezable[name], name.rpartition(".")[2]
+            weight = getattr(layer, attribute)
             # Bytes that merely map their file would change with it, and may be misaligned.
             if name in self._loaded_as_is and weight.is_cpu:
                 weight.data = weight.data.clone()
             dtype = self._places[name].dtype
-            found.append(Published(layer, key, weight.data.to(FP8), scale.to(weight.device), dtype))
+            data, scale = weight.data.to(FP8), scale.to(weight.device)
+            found.append(Published(layer, key, data, scale, dtype, attribute))
         return found
 
 
@@ -181,12 +206,13 @@ def _freezable(model: Any) -> dict[str, Any]:
     owners = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
     paths = {id(module): path for path, module in model.named_modules()}
     layers: dict[str, Any] = {
-        f"{paths[id(layer)]}.weight": layer
+        f"{paths[id(layer)]}.{attribute}": layer
         for _, layer, reason in selection.linear_layers(model)
         if reason is None
+        for attribute in selection.weight_names(layer)
     }
     return {
         name: layer
         for name, layer in layers.items()
-        if name not in tied and owners[id(layer.weight)] == 1
+        if name not in tied and owners[id(model.get_parameter(name))] == 1
     }

@@ -6,7 +6,7 @@ a time. We only say what is kept of each. Importing this registers the quantizer
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from transformer_fp8._integrations.checkpoints import routes
 from transformer_fp8._integrations.checkpoints.files import COMPANIONS, Files
 from transformer_fp8._integrations.checkpoints.plan import Plan
+from transformer_fp8._integrations.experts import llama4
 from transformer_fp8.recipe import Recipe
 
 _METHOD = "transformer_fp8"
@@ -59,6 +60,7 @@ class _Rewrite(ConversionOps):
 class _Quantizer(HfQuantizer):
     quantization_config: Request
     is_trainable = True
+    _added: Sequence[Any] = ()  # to the model's own conversions
 
     def is_serializable(self) -> bool:
         return False  # it is gone by the time that anybody has the model
@@ -90,6 +92,9 @@ class _Quantizer(HfQuantizer):
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
         """The first call that shows the model's conversions, and it precedes the device map."""
         request, model = self.quantization_config, self._model
+        if any(map(llama4.is_experts, model.modules())):
+            self._added = llama4.conversions(request.files.entries)
+            weight_conversions = [*weight_conversions, *self._added]
         self._plan = request.plan = Plan(model, request.files, weight_conversions, request.recipe)
         self._ignored = getattr(model, _IGNORED_KEYS)
         if self._plan.is_published:
@@ -108,3 +113,5 @@ class _Quantizer(HfQuantizer):
     def postprocess_model(self, model: Any, **_: Any) -> None:
         setattr(model, _IGNORED_KEYS, self._ignored)
         del model.hf_quantizer
+        if self._added:  # `save_pretrained` would undo them, and transformers could not read that
+            vars(model).pop("_weight_conversions", None)

@@ -42,6 +42,18 @@ class Route:
         steps = (type(step).__name__ for step in getattr(self.converter, "operations", ()))
         return next((step for step in steps if step not in _REARRANGEMENTS), None)
 
+    def only_stacks(self) -> bool:
+        """Whether it does the same to tensors of any size, and gives one."""
+        return self.converter is not None and all(
+            type(step).__name__ in ("Concatenate", "MergeModulelist", "Transpose")
+            and not getattr(step, "check_dims", False)
+            for step in self.converter.operations
+        )
+
+    def joins(self) -> bool:
+        """Whether it puts different kinds of matrix end to end, such as gate and up."""
+        return len(set(self.sources.values())) > 1
+
     def follow(self, model: Any, tensor_of: Callable[[str], Tensor]) -> dict[str, Tensor]:
         """What each target would get, if the checkpoint held these tensors."""
         if self.converter is None:

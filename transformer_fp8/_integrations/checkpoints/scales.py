@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from transformer_fp8._core.specs import BLOCK_SIDE, MICRO_WIDTH, Grain
 from transformer_fp8._weights import encoding, loading
+from transformer_fp8._weights.layouts import EXPERT_GRAINS, Layout
 
 
 def check(scale: Tensor, shape: tuple[int, ...], key: str, flipped: bool = False) -> None:
@@ -40,6 +44,35 @@ def gathered(each: Tensor, published: Tensor, published_shape: tuple[int, ...]) 
         narrow = found.to(published.dtype)
         found = narrow if torch.equal(narrow.float(), found) else found
     return found.clone(memory_format=torch.contiguous_format)
+
+
+def expert_grid(scale: Tensor, shape: tuple[int, ...], joined: bool) -> Tensor | None:
+    """One expert's scales for rows or for tiles, if they are such. No tile may span a join."""
+    if len(shape) != 2:
+        return None
+    grain, rows = _grain(scale, shape), shape[0]
+    if grain in (Grain.TENSOR, Grain.ROW):
+        return scale.reshape(-1, 1).expand(rows, 1)
+    return scale if grain is Grain.TILE and not (joined and rows % BLOCK_SIDE) else None
+
+
+def fit_experts(scale: Tensor, shape: Sequence[int], flipped: bool) -> bool:
+    return any(Layout(grain, flipped).scale_shape(shape) == scale.shape for grain in EXPERT_GRAINS)
+
+
+def gathered_for_experts(each: Tensor, flipped: bool) -> Tensor | None:
+    """As `gathered`, for a stack."""
+    for layout in (Layout(grain, flipped) for grain in (Grain.TILE, Grain.ROW)):
+        rows, cols = map(min, layout.block(), each.shape[1:])
+        grid = each[:, ::rows, ::cols]
+        if all(map(_repeats, grid, each, itertools.repeat((rows, cols)))):
+            return grid.clone(memory_format=torch.contiguous_format)
+    return None
+
+
+def _repeats(grid: Tensor, each: Tensor, block: tuple[int, int]) -> bool:
+    spread_out = grid.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
+    return torch.equal(spread_out[: each.shape[0], : each.shape[1]], each)
 
 
 def as_exponents(powers_of_two: Tensor) -> Tensor:

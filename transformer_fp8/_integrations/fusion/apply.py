@@ -16,12 +16,13 @@ from transformer_fp8._integrations.fusion import families
 from transformer_fp8._integrations.fusion.attention import FusedAttention
 from transformer_fp8._integrations.fusion.base import Fused, Status, child
 from transformer_fp8._integrations.fusion.block import FusedBranches
+from transformer_fp8._integrations.fusion.choice import FusedChoice
 from transformer_fp8._integrations.fusion.families import Family
 from transformer_fp8._integrations.fusion.mlp import FusedFeedForward, FusedMLP
 from transformer_fp8._integrations.fusion.norm import FusedNorm
 from transformer_fp8._modules.base import Fp8Module
 
-_MIXINS = (FusedBranches, FusedAttention, FusedMLP, FusedFeedForward, FusedNorm)
+_MIXINS = (FusedBranches, FusedAttention, FusedMLP, FusedFeedForward, FusedNorm, FusedChoice)
 _ANY_FAMILY = "any"
 
 
@@ -54,6 +55,8 @@ def _candidates(model: nn.Module) -> Iterator[_Candidate]:
                 yield _Candidate(part, FusedNorm, _ANY_FAMILY, "norm", is_expected=False)
         if _is_wrapper(module):
             continue
+        if FusedChoice._could_be(module):
+            yield _Candidate(module, FusedChoice, _ANY_FAMILY, "choice of experts")
         for mixin in (FusedMLP, FusedFeedForward):
             if mixin._layout_of(module) is not None:
                 is_expected = mixin is FusedFeedForward or plain_name(path).endswith("mlp")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from transformer_fp8._core.activations import IN_PYTORCH
 from transformer_fp8._integrations.fusion import families, flow, placeholders, probes, projections
@@ -52,18 +52,6 @@ def _only_calls(method: Any, children: set[str]) -> bool:
     return set(function.__code__.co_names) <= children | {"chunk"}
 
 
-def _is_stateless(activation: Any) -> bool:
-    if not isinstance(activation, nn.Module):
-        return True
-    return not [*activation.children(), *activation.parameters(), *activation.buffers()]
-
-
-def _in_mode(activation: Any, training: bool) -> Any:
-    if isinstance(activation, nn.Module):
-        activation = probes.copy_with(activation, type(activation), {"training": training})
-    return probes.unhooked(activation)
-
-
 def _as_specified(layout: MlpLayout, activation: str, parts: dict[str, Any], x: Tensor) -> Any:
     hidden = [parts[path](x) for path in layout.inputs]
     if layout.gated and len(hidden) == 1:
@@ -93,7 +81,9 @@ def _probed_activation(module: Any, stock: Any, method: Any, layout: MlpLayout) 
         parts = {path: linear(_PROBE_WIDTH) for path in _paths(layout)}
         parts[layout.inputs[0]] = linear(2 * _PROBE_WIDTH if is_packed else _PROBE_WIDTH)
         activation = child(module, layout.activation)
-        modes = [parts | {layout.activation: _in_mode(activation, mode)} for mode in (True, False)]
+        modes = [
+            parts | {layout.activation: probes.in_mode(activation, mode)} for mode in (True, False)
+        ]
         owns = [functools.partial(method, probes.copy_with(module, stock, mode)) for mode in modes]
         inputs = [magnitude * probes.random(2, 3, _PROBE_WIDTH) for magnitude in probes.MAGNITUDES]
         found = [probes.behaviour(own, [input]) for own in owns for input in inputs]
@@ -126,7 +116,7 @@ class _FusedMlpMethod(Fused):
         names = {name for path in _paths(layout) for name in path.split(".")}
         methods = [method, *(type(child(module, path)).forward for path in _holders(layout))]
         activation = child(module, layout.activation)
-        if not (all(_only_calls(x, names) for x in methods) and _is_stateless(activation)):
+        if not (all(_only_calls(x, names) for x in methods) and probes.is_stateless(activation)):
             return None
         if (name := _probed_activation(module, stock, method, layout)) is None:
             return None

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from transformer_fp8._core import torch_internals
+from transformer_fp8._core.activations import IN_PYTORCH
 
 # Between float32 evaluations of one formula. The two GELUs differ by ten times as much.
 _TOLERANCE = 1e-5
@@ -80,3 +81,29 @@ def agree(found: list[Tensor] | None, expected: list[Tensor] | None) -> bool:
         a.shape == b.shape and a.dtype == b.dtype and bool((a - b).norm() <= _TOLERANCE * b.norm())
         for a, b in zip(found, expected, strict=True)
     )
+
+
+def is_stateless(activation: Any) -> bool:
+    if not isinstance(activation, torch.nn.Module):
+        return True
+    return not [*activation.children(), *activation.parameters(), *activation.buffers()]
+
+
+def in_mode(activation: Any, training: bool) -> Any:
+    if isinstance(activation, torch.nn.Module):
+        activation = copy_with(activation, type(activation), {"training": training})
+    return unhooked(activation)
+
+
+def activation_name(activation: Any) -> str | None:
+    """Which of our kernels' activations it is, in training and out of it."""
+    if not callable(activation) or not is_stateless(activation):
+        return None
+    with isolated():
+        inputs = [magnitude * random(4, 16) for magnitude in MAGNITUDES]
+        modes = [in_mode(activation, training) for training in (True, False)]
+        found = [behaviour(mode, [input]) for mode in modes for input in inputs]
+        for name, ours in IN_PYTORCH.items():
+            if all(map(agree, found, (behaviour(ours, [x]) for _ in modes for x in inputs))):
+                return name
+    return None

@@ -1,0 +1,178 @@
+"""Transformer Engine's functions for sorting tokens by expert, and back.
+
+A `row_id_map` is int32 [tokens, choices]: the row of each of a token's choices, or -1. With a mask,
+every expert is a choice.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from transformer_fp8._core import checks, torch_internals
+from transformer_fp8._core.extension import ops
+
+_MAP_TYPES = ("mask", "index")
+
+
+def moe_permute(
+    inp: Tensor,
+    routing_map: Tensor,
+    num_out_tokens: int = -1,
+    max_token_num: int = -1,
+    map_type: str = "mask",
+) -> tuple[Tensor, Tensor]:
+    """Gives each expert's tokens as neighbouring rows, and the `row_id_map` for `moe_unpermute`.
+
+    Args:
+        inp: [tokens, width].
+        routing_map: For `"mask"`, [tokens, experts] of 0 and 1. For `"index"`, [tokens, top_k] ids.
+        num_out_tokens: The number of rows. Choices beyond it are dropped. A mask needs it, and for
+            ids 0 or less means all.
+        max_token_num: Sizes a workspace in Transformer Engine. There is none here.
+        map_type: `"mask"` or `"index"`.
+    """
+    checks.check_choice("map_type", map_type, _MAP_TYPES)
+    if map_type == "index":
+        rows = num_out_tokens if num_out_tokens > 0 else routing_map.numel()
+        positions = ops.sort_tokens(routing_map, rows)
+    else:
+        rows, positions = num_out_tokens, _positions_of_mask(routing_map, num_out_tokens)
+    return ops.gather_rows(inp, positions, rows), positions
+
+
+def moe_permute_with_probs(
+    inp: Tensor, probs: Tensor, routing_map: Tensor, num_out_tokens: int = -1
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`moe_permute` by a mask, with each row's entry of `probs` [tokens, experts] second."""
+    rows, positions = moe_permute(inp, routing_map, num_out_tokens)
+    return rows, _probs_of_rows(probs, positions, num_out_tokens), positions
+
+
+def moe_permute_and_pad_with_probs(
+    inp: Tensor, probs: Tensor, routing_map: Tensor, tokens_per_expert: Tensor, align_size: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor]:
+    """The same, with zero rows up to a multiple of `align_size` for each expert.
+
+    It also returns `pad_offsets` for `moe_unpermute` (None if nothing was added) and the padded
+    counts. It waits for the device, to learn the size of its result.
+    """
+    checks.check_sizes(align_size=align_size)
+    if tokens_per_expert.shape != routing_map.shape[1:]:
+        raise ValueError(
+            f"tokens_per_expert has shape {tuple(tokens_per_expert.shape)}, but routing_map has "
+            f"{routing_map.shape[-1]} experts"
+        )
+    added = -tokens_per_expert % align_size
+    count, padding = torch.stack([tokens_per_expert.sum(), added.sum()]).tolist()
+    positions = _positions_of_mask(routing_map, count)
+    offsets = (added.cumsum(0) - added).to(inp.device) if padding else None
+    padded = _shifted(positions, offsets)
+    return (
+        ops.gather_rows(inp, padded, count + padding),
+        _probs_of_rows(probs, padded, count + padding),
+        positions,
+        offsets,
+        tokens_per_expert + added,
+    )
+
+
+def moe_unpermute(
+    inp: Tensor,
+    row_id_map: Tensor,
+    merging_probs: Tensor | None = None,
+    restore_shape: Sequence[int] | None = None,
+    map_type: str = "mask",
+    probs: Tensor | None = None,
+    pad_offsets: Tensor | None = None,
+) -> Tensor:
+    """Sums each token's rows, in FP32 and in a fixed order.
+
+    Args:
+        inp: [rows, width].
+        row_id_map: As a permuting function returned it.
+        merging_probs: A weight for each entry of the routing map. `probs` is its old name.
+        restore_shape: (tokens, width). It is checked if given.
+        map_type: That of `moe_permute`.
+        pad_offsets: As `moe_permute_and_pad_with_probs` returned them.
+    """
+    checks.check_choice("map_type", map_type, _MAP_TYPES)
+    if probs is not None and merging_probs is not None:
+        raise ValueError("pass merging_probs or its old name probs, and not both")
+    shape = (row_id_map.shape[0], inp.shape[-1])
+    if restore_shape is not None and tuple(restore_shape) != shape:
+        raise ValueError(f"restore_shape is {tuple(restore_shape)}, but the rows give {shape}")
+    weights = probs if merging_probs is None else merging_probs
+    output: Tensor = ops.combine_rows(inp, _shifted(row_id_map, pad_offsets), weights)
+    return output
+
+
+def moe_sort_chunks_by_index(inp: Tensor, split_sizes: Tensor, sorted_index: Tensor) -> Tensor:
+    """Splits the rows into chunks of `split_sizes`, and joins those in the order `sorted_index`."""
+    output: Tensor = ops.gather_rows(
+        inp, _positions_of_chunks(inp, split_sizes, sorted_index), inp.shape[0]
+    )
+    return output
+
+
+def moe_sort_chunks_by_index_with_probs(
+    inp: Tensor, probs: Tensor, split_sizes: Tensor, sorted_index: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The same for the rows and for `probs`, which has an entry for each."""
+    positions, rows = _positions_of_chunks(inp, split_sizes, sorted_index), inp.shape[0]
+    return ops.gather_rows(inp, positions, rows), _probs_of_rows(probs[:, None], positions, rows)
+
+
+def check_counts(name: str, counts: Sequence[int] | Tensor, rows: int, chunks: int) -> None:
+    """A tensor on a card is checked there, with no wait."""
+    if len(counts) != chunks:
+        raise ValueError(f"{name} must hold {chunks} counts, not {len(counts)}")
+    if isinstance(counts, Tensor):
+        if counts.dim() != 1 or counts.is_floating_point():
+            raise TypeError(
+                f"{name} must be a vector of integers, not {counts.dtype} {counts.shape}"
+            )
+        if not counts.is_cpu or torch.compiler.is_compiling():
+            valid = (counts.sum() == rows) & (counts >= 0).all()
+            return torch_internals.assert_on_device(valid, f"{name} must count all the rows")
+        counts = counts.tolist()
+    if sum(counts) != rows or min(counts, default=0) < 0:
+        raise ValueError(f"{name}={list(counts)} does not divide {rows} rows")
+    return None
+
+
+def chunk_of_rows(counts: Sequence[int] | Tensor, rows: Tensor) -> Tensor:
+    sizes = counts if isinstance(counts, Tensor) else torch.tensor(counts, device="cpu")
+    ends = sizes.to(rows.device, non_blocking=not rows.is_cpu).cumsum(0)
+    return torch.searchsorted(ends, torch.arange(rows.shape[0], device=rows.device), right=True)
+
+
+def _positions_of_mask(mask: Tensor, rows: int) -> Tensor:
+    checks.check_sizes(0, num_out_tokens=rows)
+    experts = torch.arange(mask.shape[-1], device=mask.device)
+    positions: Tensor = ops.sort_tokens(torch.where(mask != 0, experts, -1), rows)
+    return positions
+
+
+def _positions_of_chunks(rows: Tensor, sizes: Tensor, order: Tensor) -> Tensor:
+    check_counts("split_sizes", sizes, rows.shape[0], len(order))
+    places = order.to(rows.device).argsort()[chunk_of_rows(sizes, rows)]
+    positions: Tensor = ops.sort_tokens(places[:, None], rows.shape[0])
+    return positions
+
+
+def _probs_of_rows(probs: Tensor, positions: Tensor, rows: int) -> Tensor:
+    if probs.shape != positions.shape:
+        raise ValueError(
+            f"probs must have shape {tuple(positions.shape)}, not {tuple(probs.shape)}"
+        )
+    column: Tensor = ops.gather_rows(probs.reshape(-1, 1), positions.reshape(-1, 1), rows)
+    return column.squeeze(1)
+
+
+def _shifted(positions: Tensor, offsets: Tensor | None) -> Tensor:
+    return (
+        positions if offsets is None else torch.where(positions < 0, -1, positions + offsets).int()
+    )
