@@ -62,7 +62,7 @@ def forgetful(guard: bool) -> te.Recipe:
 
 
 STUDIES = {
-    # Sharded over the ranks. In the other two, each rank takes whole runs.
+    # Sharded over the ranks. In the others, each rank takes whole runs.
     "scratch": Study(
         EVERY | {"TransformerLayer, delayed": te.DelayedScaling()}, 5, 300, (8, 64), 1e-3, 32
     ),
@@ -70,6 +70,7 @@ STUDIES = {
         COMMON | {"delayed": forgetful(True), "delayed, no guard": forgetful(False)} | FINE,
         *(3, 200, (8, 64), 1e-3, 64),
     ),
+    "experts": Study(COMMON | LOCAL, 3, 300, (16, 64), 1e-3, 32),
     "fine-tuning": Study(COMMON | LOCAL | FINE | HALVES, 3, 20, (2, 128), 1e-4, 12),
 }
 
@@ -89,6 +90,8 @@ def build(part: str, variant: str, seed: int, options: argparse.Namespace) -> An
         model = transformers.AutoModelForCausalLM.from_pretrained(
             options.model, dtype=torch.float32
         )
+    elif part == "experts":
+        model = study_models.small_mixture(seed)
     else:
         model = study_models.small_llama(seed)
     if part == "stress":

@@ -27,6 +27,23 @@ def small_llama(seed: int) -> Any:
     return transformers.LlamaForCausalLM(config)
 
 
+def small_mixture(seed: int) -> Any:
+    """Eight experts, of which a token takes two. Its loss includes the router's balance."""
+    torch.manual_seed(seed)
+    config = transformers.MixtralConfig(
+        vocab_size=256,
+        hidden_size=HIDDEN,
+        intermediate_size=FFN // 2,
+        num_hidden_layers=2,
+        num_attention_heads=HEADS,
+        num_key_value_heads=HEADS,
+        num_local_experts=8,
+        num_experts_per_tok=2,
+        output_router_logits=True,
+    )
+    return transformers.MixtralForCausalLM(config)
+
+
 class FusedBlock(nn.Module):
     """A `TransformerLayer` in the place of one of Hugging Face's blocks, with its weights."""
 

@@ -3,8 +3,9 @@
     torchrun --nproc-per-node 2 examples/train_fsdp.py
 
 With no arguments nothing is downloaded: a small Llama learns the help text that ships with Python.
-`--model HuggingFaceTB/SmolLM2-135M` fine-tunes that model instead. Blocks are fused where they can
-be. The run fails if a weight that trains in the unconverted model does not move in FP8.
+`--model HuggingFaceTB/SmolLM2-135M` fine-tunes that model instead, and `--experts 8` trains a small
+mixture of experts. Blocks are fused where they can be. The run fails if a weight that trains in the
+unconverted model does not move in FP8.
 """
 
 from __future__ import annotations
@@ -49,6 +50,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     add = parser.add_argument
     add("--model", help="hub name or folder (default: a small new Llama that reads bytes)")
+    add("--experts", type=positive, help="make the small model a Mixtral with so many experts")
     add("--text", type=Path, help="UTF-8 or UTF-16, up to 256 MiB (default: Python's help topics)")
     add("--fsdp", type=int, choices=(1, 2), default=2, help="1: FULL_SHARD, 2: fully_shard")
     add("--fp8-all-gather", action="store_true", help="FSDP2 sends the weights as FP8")
@@ -73,6 +75,8 @@ def parse_arguments() -> argparse.Namespace:
         options.learning_rate = 1e-4 if options.model else 2e-3
     if options.sequence_length < 2 or not options.learning_rate >= 0:
         parser.error("--sequence-length must be at least 2 and --learning-rate at least 0")
+    if options.experts and options.model:
+        parser.error("--experts is for the small new model, and contradicts --model")
     if options.fp8_all_gather and options.fsdp == 1:
         parser.error("--fp8-all-gather needs --fsdp 2")
     return options
@@ -125,14 +129,25 @@ def build_model(options: argparse.Namespace) -> Any:
     torch.manual_seed(options.seed)
     if options.model:
         return transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    config = transformers.LlamaConfig(
-        vocab_size=256,
-        hidden_size=128,
-        intermediate_size=384,
-        num_hidden_layers=3,
-        num_attention_heads=4,
+    sizes: dict[str, Any] = {
+        "vocab_size": 256,
+        "hidden_size": 128,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 4,
+    }
+    if not options.experts:
+        return transformers.LlamaForCausalLM(
+            transformers.LlamaConfig(**sizes, intermediate_size=384)
+        )
+    config = transformers.MixtralConfig(
+        **sizes,
+        intermediate_size=192,
+        num_local_experts=options.experts,
+        num_experts_per_tok=min(2, options.experts),
+        output_router_logits=True,  # adds the loss that balances the experts
     )
-    return transformers.LlamaForCausalLM(config)
+    return transformers.MixtralForCausalLM(config)
 
 
 def shard(model: Any, version: int, device: torch.device, dtype: torch.dtype) -> Any:

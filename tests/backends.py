@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 import host_flash
+import host_grouped
 import pytest
 import torch
 from filelock import FileLock
@@ -86,8 +87,8 @@ def _call(library, name, result=ctypes.c_void_p):
 
 
 @contextlib.contextmanager
-def host_card(probe=False, flash_fault=None, **settings):
-    """Runs CPU tensors through the CUDA sources, and the model of PyTorch's flash attention.
+def host_card(probe=False, flash_fault=None, grouped_fault=None, **settings):
+    """Runs CPU tensors through the CUDA sources, and the models of PyTorch's GPU operators.
 
     Yields the card and its counters.
     """
@@ -97,7 +98,8 @@ def host_card(probe=False, flash_fault=None, **settings):
     card[0] = _Card(**{"arch": 90, "cublas_version": 130100, "multiprocessors": 1, **settings})
     counts = _call(library, "host_counts", ctypes.POINTER(_Counts))
     try:
-        with host_flash.active(card.contents.arch, flash_fault):
+        arch = card.contents.arch
+        with host_flash.active(arch, flash_fault), host_grouped.active(arch, grouped_fault):
             native.use_guest_backend(_call(library, "host_backend"), probe)
             counts[0] = _Counts()
             host_flash.calls().clear()

@@ -12,6 +12,7 @@ from unittest import mock
 import family_sweep_models as models
 import torch
 import transformers
+from family_sweep_emulation import weight_names
 from family_sweep_subject import (
     FP32_ERROR,
     OUTPUT,
@@ -30,7 +31,6 @@ import transformer_fp8 as te
 EXACT = te.Float8CurrentScaling(override_linear_precision=(True, True, True))
 # Rounding to E4M3 moves no value of its normal range by more than this.
 WEIGHT_ERROR = 2**-4
-TILE = 128
 
 
 def _require_same_keys(found: Results, expected: Results) -> None:
@@ -41,6 +41,14 @@ def _require_same_keys(found: Results, expected: Results) -> None:
 def _require_same_bits(found: Results, expected: Results) -> None:
     _require_same_keys(found, expected)
     require_none((k for k, x in expected.items() if not torch.equal(found[k], x)), "bits differ")
+
+
+def _rounded_keys(subject: Subject) -> set[str]:
+    return {
+        f"{name}.{weight}"
+        for name in subject.layers
+        for weight in weight_names(subject.stock.get_submodule(name))
+    }
 
 
 def check_convert(subject: Subject) -> None:
@@ -99,7 +107,7 @@ def check_bf16(subject: Subject) -> None:
 def check_freeze(subject: Subject) -> None:
     model = te.freeze(subject.copy())
     found = subject.step(model)
-    weights = {f"{name}.weight" for name in subject.layers}
+    weights = _rounded_keys(subject)
     require_none(subject.trained.keys() - found.keys() - weights, "no gradient")
     subject.frozen_training.hold(found)
     subject.errors["frozen"] = subject.inference.hold(subject.infer(model))
@@ -124,9 +132,10 @@ def _weights_on_a_gpu(subject: Subject, folder: Path) -> Results:
         weights: Results = subject.open(folder).state_dict()
     for key in [key for key in weights if f"{key}_scale_inv" in weights]:
         scales = weights.pop(f"{key}_scale_inv").float()
-        if scales.numel() > 1:
-            rows, columns = weights[key].shape
-            scales = scales.repeat_interleave(TILE, 0).repeat_interleave(TILE, 1)[:rows, :columns]
+        # A lone scale covers its axis. Experts without tiles have one for gate and one for up.
+        for axis in (-2, -1) if scales.numel() > 1 else ():
+            size = weights[key].shape[axis]
+            scales = scales.repeat_interleave(size // scales.shape[axis], axis)
         weights[key] = weights[key].float() * scales
     return weights
 
@@ -160,7 +169,7 @@ def check_export(subject: Subject, format: str, recipe: te.Recipe, frozen: bool)
     reopened = subject.open(folder, quantization_config=widening)
     original = subject.reopened.state_dict()
     read = {key: tensor for key, tensor in reopened.state_dict().items() if key in original}
-    rounded = {f"{name}.weight" for name in subject.layers}
+    rounded = _rounded_keys(subject)
     _require_close(
         read, original, lambda key: WEIGHT_ERROR if key in rounded else 0, "the CPU reader"
     )

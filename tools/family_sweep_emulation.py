@@ -40,6 +40,49 @@ def _forward(layer: Any, headroom: float, input: Tensor) -> Tensor:
     return output if layer.bias is None else output + layer.bias
 
 
+def is_experts(layer: nn.Module) -> bool:
+    return hasattr(layer, "down_proj")
+
+
+def weight_names(layer: nn.Module) -> list[str]:
+    if not is_experts(layer):
+        return ["weight"]
+    return ["gate_up_proj" if getattr(layer, "has_gate", True) else "up_proj", "down_proj"]
+
+
+def _expert(layer: Any, headroom: float, expert: int, rows: Tensor) -> Tensor:
+    def product(name: str, input: Tensor) -> Tensor:
+        weight, bias = getattr(layer, name)[expert], getattr(layer, f"{name}_bias", None)
+        is_flipped = getattr(layer, "is_transposed", True)  # Llama 4's do not say
+        output = _Product.apply(input, weight.t() if is_flipped else weight, headroom)
+        return output if bias is None else output + bias[expert]
+
+    first, second = weight_names(layer)
+    rows = product(first, rows)
+    if not hasattr(layer, "has_gate"):
+        gate, value = rows.chunk(2, -1)
+        return product(second, layer.act_fn(gate) * value)
+    rows = product(second, layer._apply_gate(rows) if layer.has_gate else layer.act_fn(rows))
+    if getattr(layer, "has_post_expert_norm", False):
+        rows = layer._apply_post_expert_norm(rows, torch.full((len(rows),), expert))
+    return rows
+
+
+def _experts_forward(layer: Any, headroom: float, *args: Tensor, **kwargs: Tensor) -> Tensor:
+    input, *routing = *args, *kwargs.values()
+    experts = range(len(layer.down_proj))
+    if not routing:  # Llama 4's take an equal share of the rows each
+        return torch.cat(
+            list(map(partial(_expert, layer, headroom), experts, input.chunk(len(experts))))
+        )
+    (ids, weights), output = routing, torch.zeros_like(input)
+    for expert in experts:
+        tokens, choices = (ids == expert).nonzero().unbind(1)
+        rows = _expert(layer, headroom, expert, input[tokens]) * weights[tokens, choices, None]
+        output = output.index_add(0, tokens, rows.to(output.dtype))
+    return output
+
+
 def _headroom(draw: int) -> float:
     """Another scale, short of a factor of two, rounds every value in another way."""
     return 1 + draw / 10
@@ -50,16 +93,18 @@ def converted(stock: nn.Module, names: Iterable[str], draw: int) -> nn.Module:
     model = copy.deepcopy(stock)
     for name in names:
         layer = model.get_submodule(name)
-        layer.forward = partial(_forward, layer, _headroom(draw))
+        layer.forward = partial(
+            _experts_forward if is_experts(layer) else _forward, layer, _headroom(draw)
+        )
     return model
 
 
 def frozen(stock: nn.Module, names: Iterable[str], draw: int) -> nn.Module:
     """Its weights are rounded even for code that reads them without calling their layers."""
     model = converted(stock, names, draw)
-    for name in names:
-        weight: Any = model.get_submodule(name).weight
-        weight.data = rounded(weight.data, torch.float8_e4m3fn, _headroom(draw))
+    for layer in map(model.get_submodule, names):
+        for weight in (getattr(layer, name) for name in weight_names(layer)):
+            weight.data = rounded(weight.data, torch.float8_e4m3fn, _headroom(draw))
     return model
 
 

@@ -65,8 +65,8 @@ def test_hugging_face_models_convert_and_revert(name, recipe):
 
 def test_a_conversion_that_reaches_few_weights_warns():
     with pytest.warns(RuntimeWarning, match=r"only \d+% of the weights"):
-        model = te.convert(models.tiny("mixtral"))
-    assert "not a linear layer" in notes(model)["model.layers.0.mlp.experts"]
+        model = te.convert(nn.Sequential(nn.Conv1d(8, 8, 3), nn.Linear(8, 8)))
+    assert "not a linear layer" in notes(model)["0"]
 
 
 def test_conv1d_stays_a_conv1d_and_multiplies_exactly(backend):

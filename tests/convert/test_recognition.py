@@ -287,5 +287,4 @@ def test_a_model_that_the_table_does_not_name_is_fused_where_it_is_standard():
     model = te.convert(copy.deepcopy(stock), families.EXACT)
     families.assert_same(model, stock)
     assert calls(model) == (4, 2, 3)
-    with pytest.warns(RuntimeWarning, match="reached only"):
-        assert calls(te.convert(models.tiny("mixtral"))) == (2, 2, 3)
+    assert calls(te.convert(models.tiny("mixtral"))) == (2, 2, 3)

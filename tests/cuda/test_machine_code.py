@@ -33,10 +33,10 @@ def cuobjdump(arch, what):
         backends.missing(f"a build with code for {arch}")
     tool = sass_counts.find_cuobjdump() or backends.missing("cuobjdump")
     kernels = sass_counts.dump(tool, native.__file__, arch, what)
-    # Seventeen aligned casts, twelve of each general cast and of the producer, nine norms, three
-    # each of rotation, residual and row scaling, two for MX restatement, the transposition and
-    # the update.
-    assert len(kernels) == 75
+    # Seventeen aligned casts, twelve general ones, fifteen each of the fine cast and the producer,
+    # nine norms, three each of rotation, residual, row scaling, combining and row dots, two for MX
+    # restatement, the transposition and the update.
+    assert len(kernels) == 87
     return kernels
 
 
@@ -56,7 +56,7 @@ def test_main_paths_move_128_bits_and_convert_in_hardware(arch):
             assert code.count("STG.E.128") >= 5, name
             assert "F2FP.SATFINITE.E4M3" in code, name
             assert "F2FP.SATFINITE.E5M2" in code, name
-        elif not re.search("update_kernel|norm_stats", name):
+        elif not re.search("update_kernel|norm_stats|dot_rows", name):
             assert "STG.E.128" in code, name
 
 

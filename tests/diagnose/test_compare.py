@@ -219,8 +219,7 @@ def test_no_false_alarm(seed):
     name = ["llama", "gpt2", "bert", "t5", "mixtral", "qwen3"][seed % 6]
     reference = models.tiny(name, seed).eval().to([torch.float32, torch.bfloat16][seed // 2 % 2])
     candidate, tokens = copy.deepcopy(reference), models.tokens(seed, (1 + seed % 2, 2 + seed))
-    with pytest.warns(match="only") if name == "mixtral" else torch.enable_grad():
-        te.convert(candidate, RECIPES[seed % 5], fuse=seed % 4 == 1)
+    te.convert(candidate, RECIPES[seed % 5], fuse=seed % 4 == 1)
     labels = tokens[:, 0] % 2 if name == "bert" else tokens
     if seed % 3:
         candidate(tokens.flip(1), labels=labels).loss.backward()

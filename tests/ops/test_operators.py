@@ -12,6 +12,7 @@ SIDE_BY_SIDE = [0, 0, 0, 0, 1]
 SILU = 3
 SWIGLU_GATE_GRAD = [3, SILU, 1, 0, 1, 1]
 NORM_STEP, PROJECTIONS_STEP, ACTIVATION_STEP = range(3)
+GATHER_STEP, COMBINE_STEP, GATHER, ROW = 3, 4, 4, 1
 
 
 def record():
@@ -72,6 +73,36 @@ def gated_block(recipe, rank=0):
     fields.extend([ACTIVATION_STEP, SILU, 1])
     projections(1, 32, 16)
     return parameter(3, 5, 32), fields, numbers, tensors, state
+
+
+def ids():
+    return torch.tensor([[0, 2], [2, 3], [2, 0]])
+
+
+def positions():
+    return torch.tensor([[0, 2], [3, -1], [4, 1]], dtype=torch.int32)
+
+
+def grouped(*operands):
+    *_, ends, table = ops.route(ids(), 3, False)
+    return *operands, ends, table
+
+
+def grouped_product():
+    left, _, left_scales, *_ = ops.cast_blocks([torch.randn(64, 20)], 0, ROW)
+    right, _, scales, *_ = ops.cast_blocks([torch.randn(48, 20)], 0, ROW)
+    operands = grouped(left, left_scales, right.view(3, 16, 32), scales.view(3, 16))
+    return *operands, 64, 7, 20, torch.randn(3, 7), torch.float32
+
+
+def experts():
+    """The steps of a gather, a projection with an adapter, SwiGLU, a projection and a combine."""
+    plan = (*te.Float8CurrentScaling()._row_experts_plan.encoded, 0, 0)
+    fields = [GATHER_STEP, 0, PROJECTIONS_STEP, 1, *plan, 1, 1, 0, 0, 1, ACTIVATION_STEP, SILU, 1]
+    fields += [PROJECTIONS_STEP, 1, *plan, 1, 0, 0, 0, 0, COMBINE_STEP, 1]
+    shapes = [(3, 14, 20), (3, 14), (3, 2, 20), (3, 14, 2), (3, 20, 7), (3, 2)]
+    tensors = [parameter(*shape) for shape in shapes]
+    return parameter(3, 20), ops.route(ids(), 3, False), fields, [2.0, 0.0], tensors, []
 
 
 SAMPLES = {
@@ -165,6 +196,16 @@ SAMPLES = {
     "layer delayed": lambda: gated_block(te.DelayedScaling()),
     "layer blocks": lambda: gated_block(te.Float8BlockScaling()),
     "layer adapters": lambda: gated_block(te.Float8CurrentScaling(), rank=4),
+    "route": lambda: (ids(), 3, True),
+    "sort_tokens": lambda: (ids(), 5),
+    "combine": lambda: (torch.randn(5, 20), positions(), torch.rand(3, 2)),
+    "dot_rows": lambda: (torch.randn(5, 20), positions(), torch.randn(3, 20)),
+    "gather_rows": lambda: (parameter(3, 20), positions(), 5),
+    "combine_rows": lambda: (parameter(5, 20), positions(), parameter(3, 2)),
+    "produce gathered": lambda: ([torch.randn(5, 20)], [GATHER], positions()[1], torch.rand(2)),
+    "grouped_product": grouped_product,
+    "grouped_matmul": lambda: grouped(torch.randn(64, 20), torch.randn(3, 7, 20)),
+    "expert_layer": experts,
 }
 
 
@@ -265,6 +306,18 @@ def replaced(name, index, value):
         ("layer", 3, [torch.zeros(32)], "1 more tensors, but 0 are left"),
         ("layer delayed", 4, [], "3 more state tensors"),
         ("layer adapters", 2, [1e-5, *[2.0, 1.5] * 3], "1.5"),
+        ("route", 0, torch.zeros(3, 2), "integers"),
+        ("route", 1, 0, "not 0"),
+        ("combine", 1, positions().long(), "int64"),
+        ("combine", 2, torch.zeros(3, 3), r"\[3, 3\]"),
+        ("dot_rows", 2, torch.zeros(4, 20), r"\[4, 20\]"),
+        ("produce gathered", 3, torch.zeros(3), r"\[3\]"),
+        ("grouped_product", 3, torch.zeros(2, 16), r"\[2, 16\]"),
+        ("grouped_product", 5, torch.full((2, 3), 80, dtype=torch.int32), "80 rows"),
+        ("grouped_product", 9, torch.zeros(3, 8), r"\[3, 8\]"),
+        ("grouped_matmul", 1, torch.zeros(4, 7, 20), r"3 groups.*\[4, 7, 20\]"),
+        ("expert_layer", 0, torch.zeros(4, 20), "4 tokens, but 3"),
+        ("expert_layer", 1, [], "not 0"),
     ],
 )
 def test_a_bad_argument_is_named(name, index, value, message):

@@ -246,7 +246,7 @@ def test_a_stack_has_one_precision(tmp_path, skip):
 
 
 def test_servers_find_wide_modules_under_their_names_on_disk(tmp_path):
-    te.export(family("mixtral"), tmp_path)
+    te.export(te.convert(family("mixtral"), skip="experts"), tmp_path)
     moe = "model.layers.0.block_sparse_moe"
     ignored = config_of(tmp_path)["quantization_config"]["ignored_layers"]
     assert set(ignored) == {"lm_head", f"{moe}.gate", f"{moe}.experts"}
@@ -325,7 +325,11 @@ def test_what_transformers_would_misread_is_refused(tmp_path):
     sizes = {**EVEN, "vocab_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
     config = transformers.Llama4TextConfig(**sizes, intermediate_size_mlp=128, num_local_experts=2)
     with pytest.raises(ValueError, match=r"replaces .*experts \(Llama4TextExperts\).*'fp8'"):
-        te.export(transformers.Llama4ForCausalLM(config), tmp_path, format=COMPRESSED)
+        te.export(
+            te.convert(transformers.Llama4ForCausalLM(config), skip="experts"),
+            tmp_path,
+            format=COMPRESSED,
+        )
 
     # `.scale` is DeepSeek's name for a weight's scale, and this key needs renaming too.
     model = family("llava")

@@ -5,7 +5,6 @@ import json
 import pickle
 import re
 import sys
-import warnings
 import weakref
 
 import accelerate
@@ -228,21 +227,11 @@ def test_weights_that_transformers_joins_keep_their_bytes(form, tmp_path, monkey
     assert torch.equal(joined, torch.cat(halves).view(torch.int8))
 
 
-@pytest.mark.parametrize(
-    ("keys", "saving", "first"),
-    [
-        (r"w\d\.weight$", {}, "experts"),
-        (r"experts\.\w+_proj$", {"save_original_format": False}, "experts"),
-        (r"(lm_head|embed_tokens)\.weight$", {}, "lm_head"),
-    ],
-)
-def test_what_cannot_be_frozen_is_widened_with_a_warning(keys, saving, first, tmp_path):
-    stock = models.tiny("mixtral", **RAGGED)
-    reference = publish(stock, tmp_path, keys=rf"{keys}|[qkvo]_proj\.weight$", **saving)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+def test_what_cannot_be_frozen_is_widened_with_a_warning(tmp_path):
+    keys = r"(lm_head|embed_tokens|[qkvo]_proj)\.weight$"
+    reference = publish(models.tiny(**RAGGED), tmp_path, keys=keys)
+    with pytest.warns(RuntimeWarning, match="lm_head.* and 1 more .* widened"):
         model = te.from_pretrained(tmp_path)
-    assert any(re.search(f"{first}.* and 1 more .* widened", str(w.message)) for w in caught)
     assert_same_values(model, reference)
     assert len(frozen_names(model)) == 4
 

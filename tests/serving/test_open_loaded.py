@@ -202,11 +202,3 @@ def test_options_of_convert_meet_adopted_layers(tmp_path, monkeypatch):
     te.convert(model, skip="down_proj")
     assert type(model.get_submodule(DOWN)) is torch.nn.Linear
     assert torch.equal(model.get_submodule(DOWN).weight, reference.get_submodule(DOWN).weight)
-
-
-def test_fp8_experts_are_refused_by_name(tmp_path, monkeypatch):
-    publish(models.tiny("mixtral", **SIZES), tmp_path, keys=r"(w\d|proj)\.weight$")
-    model = as_on_a_gpu(monkeypatch, tmp_path)
-    with pytest.raises(ValueError, match=r"mlp\.experts cannot be adopted: .*FP8Experts"):
-        te.freeze(model)
-    assert type(model.model.layers[0].self_attn.q_proj).__name__ == "FP8Linear"

@@ -10,7 +10,16 @@ from typing import Any
 
 import torch
 
-from transformer_fp8._bench import attention, layers, models, output, published, rivals, saved
+from transformer_fp8._bench import (
+    attention,
+    experts,
+    layers,
+    models,
+    output,
+    published,
+    rivals,
+    saved,
+)
 from transformer_fp8._bench.estimates import Suite, estimates
 from transformer_fp8._bench.harness import Case, Machine
 from transformer_fp8._cli.arguments import BadInput, card, output_file, positive
@@ -32,12 +41,14 @@ _TIMED = {
     "decode": layers.decode,
     "generate": models.generate,
     "attention": attention.attention,
+    "experts": experts.experts,
     "packed": layers.packed,
     "growth": layers.growth,
     "break-even": layers.break_even,
 }
+_SAVED = {"experts": experts.saved, "saved": saved.saved}
 _SUITES = (*_TIMED, "saved")
-_NEED_TRANSFORMERS = ("blocks", "training", "generate", "saved")
+_NEED_TRANSFORMERS = ("blocks", "training", "generate", "experts", "saved")
 _WITH_LORA = ("blocks", "training", "saved")
 # The others need values, which meta tensors lack: for an optimizer, frozen weights or lengths.
 _ESTIMATED = (
@@ -131,8 +142,8 @@ def _results(
         if suite == "attention":
             title, rows = attention.memory(machine)
             yield {"suite": suite, "title": title, "rows": rows}
-        elif suite == "saved":
-            for title, sizes in machine.on_device(saved.saved(machine)):
+        elif suite in _SAVED:
+            for title, sizes in machine.on_device(_SAVED[suite](machine)):
                 rows = [{"name": name, "saved_bytes": size} for name, size in sizes.items()]
                 yield {"suite": suite, "title": title, "rows": rows}
 
