@@ -338,9 +338,8 @@ class FrozenStore(PlainStore):
     ) -> Tensor:
         """The checkpoint's kind of scale wins, so that its bytes stay as they are."""
         own = layer._buffers[scale_name(names)]
-        if self.grain is Grain.TENSOR and _is_one_free_scale(scale_inv):
-            # A weight with one scale may be exported with that scale in every block.
-            scale_inv = scale_inv[0, 0].clone()
+        if self.grain is Grain.TENSOR:
+            scale_inv = loading.without_repeats(scale_inv)
         if (grain := self._layout(layer, parts, scale_inv).grain) is not self.grain:
             self.grain = grain
             if layer.recipe is not None:
@@ -352,25 +351,10 @@ class FrozenStore(PlainStore):
     def _read(
         self, layer: Layer, names: list[str], state_dict: dict[str, Any], prefix: str
     ) -> Saved | None:
-        if (stored := loading.read_bytes(layer, names, state_dict, prefix)) is not None:
-            return stored
-        scale_key = prefix + scale_name(names)
-        if scale_key not in state_dict and not any(prefix + name in state_dict for name in names):
-            return None
-        parts = loading.read_parts(layer, names, state_dict, prefix)
-        if scale_key in state_dict:
-            if (
-                stored := loading.read_scaled_values(layer, parts, state_dict, scale_key)
-            ) is not None:
-                return stored
-            key = prefix + names[0]
-            raise ValueError(f"'{scale_key}' needs FP8 bytes, but '{key}' is {parts[0].dtype}")
-        if is_dtensor(parts[0]):
-            raise ValueError(
-                f"'{prefix + names[0]}' is sharded and not in FP8, but the layer is frozen. Load "
-                "it before sharding."
-            )
-        if _holds_values(layer, names, parts):
+        parts = loading.read_for_frozen(layer, names, state_dict, prefix)
+        if parts is None or isinstance(parts, Saved):
+            return parts
+        if loading.are_own_values(layer, names, parts):
             # Measuring rounded values again could move the scale, and resuming would not be exact.
             return Saved(*self._bytes(layer, names), self.scale_dtype)
         return Saved(*self._encoded(layer, [part.clone() for part in parts]))
@@ -423,15 +407,6 @@ def _take_recipe(layer: Layer, grain: Grain) -> None:
     layer._precision.configure(layouts.recipe_for(grain), None, layer._precision.fp8_eval)
 
 
-def _holds_values(layer: Layer, names: list[str], parts: list[Tensor]) -> bool:
-    return all(
-        isinstance(own, FrozenWeight)
-        and not (own.is_meta or part.is_meta)
-        and torch.equal(own.dense().to(part), part)
-        for own, part in zip(map(layer._parameters.get, names), parts, strict=True)
-    )
-
-
 def _in_place(old: Any, new: nn.Parameter) -> nn.Parameter:
     """Keeps the parameter that others hold, where its device allows."""
     target, source = local_tensor(old), local_tensor(new)
@@ -446,11 +421,6 @@ def _in_place(old: Any, new: nn.Parameter) -> nn.Parameter:
         old.data = new
     kept: nn.Parameter = old
     return kept
-
-
-def _is_one_free_scale(scale_inv: Tensor) -> bool:
-    readable = scale_inv.dim() == 2 and not scale_inv.is_meta and layouts.are_free(scale_inv)
-    return readable and bool((scale_inv == scale_inv[0, 0]).all())
 
 
 @torch.compiler.assume_constant_result

@@ -19,7 +19,7 @@ from transformer_fp8._core.torch_internals import (
 from transformer_fp8._weights import encoding
 from transformer_fp8._weights.encoding import BYTE_DTYPES
 from transformer_fp8._weights.frozen_tensor import FrozenWeight
-from transformer_fp8._weights.layouts import EXPERT_GRAINS, Layout, candidates, layout_of
+from transformer_fp8._weights.layouts import EXPERT_GRAINS, Layout, are_free, candidates, layout_of
 
 _EXPONENT_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
 _OTHER_FP8_DTYPES = (torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
@@ -81,7 +81,45 @@ def read_bytes(
     return Saved(parts, scale_inv, scale.dtype)
 
 
-def read_scaled_values(
+def read_for_frozen(
+    layer: Any, names: list[str], state_dict: dict[str, Any], prefix: str
+) -> Saved | list[Tensor] | None:
+    """The weight in FP8, or else parts that are still to be cast, or None if it is absent."""
+    if (stored := read_bytes(layer, names, state_dict, prefix)) is not None:
+        return stored
+    key, scale_key = prefix + names[0], prefix + scale_name(names)
+    if scale_key not in state_dict and not any(prefix + name in state_dict for name in names):
+        return None
+    parts = read_parts(layer, names, state_dict, prefix)
+    if scale_key in state_dict:
+        if (stored := _read_scaled_values(layer, parts, state_dict, scale_key)) is not None:
+            return stored
+        raise ValueError(f"'{scale_key}' needs FP8 bytes, but '{key}' is {parts[0].dtype}")
+    if is_dtensor(parts[0]):
+        raise ValueError(
+            f"'{key}' is sharded and not in FP8, but the layer is frozen. Load it before sharding."
+        )
+    return parts
+
+
+def are_own_values(layer: nn.Module, names: list[str], parts: list[Tensor]) -> bool:
+    """Whether a frozen layer holds just these already."""
+    return all(
+        isinstance(own, FrozenWeight)
+        and not (own.is_meta or part.is_meta)
+        and torch.equal(own.dense().to(part), part)
+        for own, part in zip(map(layer._parameters.get, names), parts, strict=True)
+    )
+
+
+def without_repeats(scale_inv: Tensor) -> Tensor:
+    """A weight with one free scale may be exported with that scale in every block."""
+    readable = scale_inv.dim() == 2 and not scale_inv.is_meta and are_free(scale_inv)
+    is_one = readable and bool((scale_inv == scale_inv[0, 0]).all())
+    return scale_inv[0, 0].clone() if is_one else scale_inv
+
+
+def _read_scaled_values(
     layer: Any, parts: list[Tensor], state_dict: dict[str, Any], scale_key: str
 ) -> Saved | None:
     """Floating-point parts that come with scales: a frozen layer's own parameters, or a copy."""
