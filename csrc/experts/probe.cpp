@@ -27,7 +27,9 @@ bool agree(const Tensor& found, const Tensor& expected) {
 std::string probe_grouped_product(c10::Device device) {
   const Tensor x = exact_values(kRows, kInputs);
   const Tensor dy = exact_values(kRows, kOutputs);
-  const Tensor w = exact_values(kExperts * kOutputs, kInputs).view({kExperts, kOutputs, kInputs});
+  const Tensor of_expert = at::arange(kExperts, at::kFloat).exp2().view({-1, 1, 1});
+  const Tensor w =
+      exact_values(kExperts * kOutputs, kInputs).view({kExperts, -1, kInputs}) * of_expert;
   const Groups on_host{at::tensor(at::ArrayRef(kEnds)), {}};
   const Groups groups{on_host.ends.to(device), {}};
   const Tensor output = experts::matmul_by_slices(x, w, on_host);

@@ -108,7 +108,8 @@ Tensors run_backward(Tape& tape, at::TensorList grad_outputs) {
         },
         tape.steps[i]);
   }
-  if (!grad.parts.empty()) result[0] = std::move(grad.parts[0]);
+  if (grad.parts.empty()) return result;
+  result[0] = grad.producer == Producer::Identity ? std::move(grad.parts[0]) : ops::produce(grad);
   return result;
 }
 

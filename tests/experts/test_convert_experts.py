@@ -3,6 +3,7 @@
 import copy
 import io
 
+import family_sweep_emulation
 import mixtures
 import models
 import peft
@@ -19,8 +20,8 @@ import transformer_fp8 as te
 pytestmark = pytest.mark.filterwarnings("ignore:transformer_fp8. an expert gets fewer")
 EXACT = te.Float8CurrentScaling(override_linear_precision=(True, True, True))
 FP32_ERROR = 1e-4
-# A gradient has passed up to six products, each with two errors of 2.7% or one of 5.3%.
-FP8_ERROR = 0.2
+# A gradient has passed three products, each with two errors of 2.7%, and an activation's slope.
+FP8_ERROR = 0.1
 
 
 def step(model):
@@ -31,9 +32,13 @@ def step(model):
     return {"logits": output.logits.detach(), **grads}
 
 
-def assert_close(found, expected, limit):
+def errors_of(found, expected):
     assert found.keys() == expected.keys()
-    errors = {key: relative_error(found[key], x) for key, x in expected.items() if x.any()}
+    return {key: relative_error(found[key], x) for key, x in expected.items() if x.any()}
+
+
+def assert_close(found, expected, limit):
+    errors = errors_of(found, expected)
     assert max(errors.values()) < limit, errors
 
 
@@ -49,11 +54,13 @@ def test_a_family_is_in_fp8_and_trains_as_stock(name):
     with te.fp8_autocast(enabled=False):
         assert all(map(torch.equal, step(model).values(), expected.values()))
 
-    with same_routing(stock, model):
-        step(stock)
-        found = step(model)
-    assert_close(found, expected, FP8_ERROR)
-    assert all(relative_error(found[key], expected[key]) > 0.01 for key in found if "down_p" in key)
+    # The same casts in plain PyTorch, with three choices of scale, give the error to expect.
+    names = [layer.name for layer in report.layers if layer.fp8]
+    emulated = [family_sweep_emulation.converted(stock, names, draw) for draw in range(3)]
+    with same_routing(stock, model, *emulated):
+        _, ours, *theirs = (errors_of(step(each), expected) for each in (stock, model, *emulated))
+    for key, error in ours.items():
+        assert 0.01 < error < 1.5 * max(errors[key] for errors in theirs), key
     assert_close(step(te.convert(model, EXACT)), expected, FP32_ERROR)
 
     te.revert(model)
@@ -111,7 +118,7 @@ def test_every_layout(backend, layout):
     batch = mixtures.batch_for(stock)
     expected = results(stock, batch)
     assert_close(results(te.convert(copy.deepcopy(stock), EXACT), batch), expected, FP32_ERROR)
-    assert_close(results(te.convert(stock), batch), expected, FP8_ERROR / 2)
+    assert_close(results(te.convert(stock), batch), expected, FP8_ERROR)
 
 
 def test_a_hooked_or_replaced_activation_still_runs():
@@ -169,7 +176,7 @@ def test_autocast_and_no_tokens(backend):
     with torch.autocast(batch[0].device.type, torch.bfloat16):
         mixed = results(experts, batch)
     assert {tensor.dtype for tensor in mixed.values()} == {torch.float32}
-    assert_close(mixed, results(experts, batch), FP8_ERROR / 2)
+    assert_close(mixed, results(experts, batch), FP8_ERROR)
     empty = results(experts, mixtures.batch_for(experts, 0))
     assert empty[0].shape == (0, 64)
     assert not any(tensor.any() for tensor in empty.values())
@@ -207,8 +214,8 @@ def test_lora_on_the_stacks_is_a_branch_in_high_precision(backend, name, adapter
     tuned = with_lora(te.convert(mixtures.tiny(name)), adapters).eval()
     with torch.no_grad():
         for key, matrix in tuned.named_parameters():
-            matrix *= 0 if "lora_B" in key and ("up_proj" in key or "base_layer" in key) else 1
-            matrix *= 0 if "lora_B" in key and "q_proj" in key else 1e-4 if "lora_B" in key else 1
+            if "lora_B" in key:  # only the last product's, whose result no later cast rounds
+                matrix *= 1e-4 if ".experts.lora_B" in key else 0
         with tuned.disable_adapter():
             base = tuned(models.tokens()).logits
         assert 1e-6 < relative_error(tuned(models.tokens()).logits, base) < 1e-3
@@ -239,7 +246,7 @@ def test_compare_judges_experts_and_monitor_watches_them(name):
     report = te.compare(stock, model, tokens, labels=tokens)
     (row,) = [layer for layer in report.layers if layer.name.endswith(".experts")]
     assert report.ok
-    assert 0.02 < row.output_error < 1.2 * row.expected_output_error
+    assert 0.02 < row.forward_error < 1.2 * row.forward_expected
 
     with te.Monitor(model, every=1) as monitor:
         step(model)

@@ -54,7 +54,7 @@ def test_on_sm_90_a_step_never_waits_and_its_launches_do_not_grow(name):
 
 
 def test_other_cards_read_the_counts_once_for_a_layer():
-    with FakeTensorMode(), models.profile() as profile:
+    with FakeTensorMode():
         routing = ops.route(torch.zeros(4, 2, dtype=torch.long, device="cuda"), 3, False)
     assert [tensor.device.type for tensor in routing] == 5 * ["cuda"] + ["cpu"]
     step = experts_and_step(3)

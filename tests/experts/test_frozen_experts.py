@@ -64,7 +64,8 @@ def test_freezing_rounds_each_expert_and_keeps_half_the_bytes(name, recipe, grai
     ]
     for other in (*others, te.revert(copy.deepcopy(frozen))):
         assert_same_values(other, frozen)
-    assert torch.equal(checkpoints.logits(others[-1]), checkpoints.logits(frozen))
+    batch = mixtures.batch_for(experts_of(frozen))
+    assert torch.equal(experts_of(others[-1])(*batch), experts_of(frozen)(*batch))
 
 
 @pytest.mark.parametrize(

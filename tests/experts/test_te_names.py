@@ -29,7 +29,8 @@ def by_loop(layer, rows):
 
 
 def results(output, leaves):
-    return [output, *torch.autograd.grad(output, leaves, torch.ones_like(output).cumsum(1).sin())]
+    grad = torch.arange(output.shape[1]).sin().bfloat16().to(output).expand_as(output)
+    return [output, *torch.autograd.grad(output, leaves, grad)]
 
 
 @pytest.mark.filterwarnings("ignore:transformer_fp8. an expert gets fewer")

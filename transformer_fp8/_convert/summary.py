@@ -49,6 +49,7 @@ def summary(model: nn.Module) -> Summary:
         seen.update(sizes)
         if id(module) in found:
             name, reason = found[id(module)]
+            reason = selection.ROUTER if id(module) in routers else reason
             layers.append(LayerSummary(name, weights, *_status(module, reason, ran)))
         elif weights:
             note = f"{type(module).__name__} is not a linear layer"

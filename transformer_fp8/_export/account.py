@@ -33,18 +33,18 @@ class Exported(str):
 def check_headers(headers: dict[str, Header], found: Survey, layout: Layout, plan: Plan) -> None:
     """The files must hold what the account will claim, and nothing else."""
     expected = {key: tuple(shape) for key, shape in layout.shapes.items()}
-    keys = []
+    keys = {}  # whether each is an expert's
     for name in plan.fp8:
         holder = found.holders[name]
         if name not in plan.experts:
-            keys.append(layout.renamed[holder.key("weight")])
+            keys[layout.renamed[holder.key("weight")]] = False
         for attribute, pieces in plan.experts.get(name, {}).items():
             expected.pop(layout.renamed.get(holder.key(attribute), ""), None)
             expected |= {piece.key: tuple(piece.shape) for piece in pieces}
-            keys += [piece.key for piece in pieces]
-    for key in keys:
+            keys |= {piece.key: True for piece in pieces}
+    for key, of_expert in keys.items():
         scale_key = forms.scale_key(key, plan.form.format)
-        expected[scale_key] = plan.form.scale_shape(torch.Size(expected[key]))
+        expected[scale_key] = plan.form.scale_shape(torch.Size(expected[key]), of_expert)
         if key in headers and headers[key].dtype != "F8_E4M3":
             raise RuntimeError(f"{key} was written as {headers[key].dtype}, and not in FP8")
     for key in sorted(expected.keys() | headers.keys()):

@@ -100,8 +100,8 @@ def _rounded_at_random(scaled: Tensor, seed: str) -> Tensor:
     return below.add_(chance.to(scaled.device) < steps.sub_(below)).mul_(step)
 
 
-def as_written(stored: Stored, form: Form) -> tuple[Tensor, Tensor]:
-    scale = stored.scale_inv.reshape(form.scale_shape(stored.codes.shape))
+def as_written(stored: Stored, form: Form, of_expert: bool) -> tuple[Tensor, Tensor]:
+    scale = stored.scale_inv.reshape(form.scale_shape(stored.codes.shape, of_expert))
     if form.exponents:
         scale = scale.to(torch.float8_e8m0fnu)
     elif form.grain is not Grain.MICRO and stored.scale_dtype not in EXPONENT_DTYPES:

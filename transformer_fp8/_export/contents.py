@@ -103,7 +103,7 @@ class Contents:
             for partners in experts.by_expert(pieces):
                 weights = {p.key: self._piece(holder.name, p, *stacks) for p in partners}
                 for key, stored in self._cast(weights, holder.name).items():
-                    yield self._written(key, stored)
+                    yield self._written(key, stored, of_expert=True)
 
     def _piece(
         self,
@@ -128,8 +128,8 @@ class Contents:
         if name not in self.events[event]:
             self.events[event].append(name)
 
-    def _written(self, key: str, stored: Stored) -> dict[str, Tensor]:
-        codes, scale = casting.as_written(stored, self._plan.form)
+    def _written(self, key: str, stored: Stored, of_expert: bool = False) -> dict[str, Tensor]:
+        codes, scale = casting.as_written(stored, self._plan.form, of_expert)
         return {key: codes, forms.scale_key(key, self._plan.form.format): scale}
 
     def _merged(self, holder: Holder) -> tuple[dict[str, Tensor], Stored | None]:

@@ -21,7 +21,9 @@ class Conversions:
         saving = [stock for step in used or () for stock in self._without_quantiser(step)]
         # An adapter or a `key_mapping` leaves steps there that no reader would take.
         known = set(map(_identity, self._reading))
-        if used is not None and known.issuperset(map(_identity, saving)):
+        # Experts that came as one tensor go out as published, the only way that they can be FP8.
+        needed = {_identity(step) for step in self._converters(self._reading) if _stacks(step)}
+        if used is not None and needed <= set(map(_identity, saving)) <= known:
             skeleton._weight_conversions = saving
         else:
             saving = get_model_conversion_mapping(skeleton, add_legacy=False)
@@ -84,6 +86,10 @@ class Conversions:
                 name, _ = step.rename_source_key(name)
             results.add(name.removesuffix(ending))
         return results
+
+
+def _stacks(converter: Any) -> bool:
+    return any(type(step).__name__ == "MergeModulelist" for step in converter.operations)
 
 
 def _identity(step: Any) -> tuple[Any, ...]:

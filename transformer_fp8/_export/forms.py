@@ -89,7 +89,9 @@ class Form(NamedTuple):
         width = _SCALES[self.grain].weights.get("group_size", 1)
         return f"its input width is not a multiple of {width}" if cols % width else None
 
-    def scale_shape(self, shape: torch.Size) -> tuple[int, ...]:
+    def scale_shape(self, shape: torch.Size, of_expert: bool = False) -> tuple[int, ...]:
+        if of_expert and (self.format, self.grain) == (FP8, Grain.TENSOR):
+            return 1, 1  # transformers stacks and joins them as it does the matrices
         rows, cols = shape
         across = len(range(0, cols, BLOCK_SIDE))
         return {

@@ -285,6 +285,12 @@ class FrozenWeight(WrapperTensor):
         """Asked for by code that is about to hand the memory to a kernel or a collective."""
         return self.clone().contiguous(*args, **kwargs)
 
+    def is_contiguous(self, *args: Any, **kwargs: Any) -> bool:  # type: ignore[override]
+        """fully_shard refuses any other parameter. It splits experts along their first axis and
+        copies them, which also works on those whose matrices we keep transposed."""
+        may_be_sharded = self.dim() > 2 and dist.is_available() and dist.is_initialized()
+        return (may_be_sharded and self.is_parameter()) or super().is_contiguous(*args, **kwargs)
+
     def data_ptr(self) -> int:
         return encoding.token_for(self.codes)
 

@@ -68,7 +68,11 @@ def conversions(disk_keys: Any) -> list[Any]:
         hf.WeightConverter(
             source_patterns=[f"feed_forward.experts.*.{source}.weight" for source in sources],
             target_patterns=f"feed_forward.experts.{target}",
-            operations=[hf.MergeModulelist(dim=0), hf.Concatenate(dim=1), hf.Transpose(1, 2)],
+            operations=[
+                hf.MergeModulelist(dim=0),
+                *([hf.Concatenate(dim=1)] if len(sources) > 1 else []),
+                hf.Transpose(1, 2),
+            ],
         )
         for target, sources in parts.items()
     ]
