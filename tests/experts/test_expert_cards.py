@@ -27,7 +27,6 @@ def experts_and_step(count, name="gpt_oss"):
 
 
 def launches(count, name):
-    """The host cannot read a meta tensor, so the step also runs with no values to read."""
     step = experts_and_step(count, name)
     with host_card() as (_, counts), models.profile() as profile:
         step()
@@ -37,7 +36,9 @@ def launches(count, name):
         parent = event.cpu_parent
         return parent is None or (not parent.name.endswith("grouped_mm") and is_ours(parent))
 
-    return ours, sorted(event.name for event in profile.events() if is_ours(event))
+    # On a CPU, `zero_` calls `fill_` only above some size.
+    names = (event.name for event in profile.events() if is_ours(event))
+    return ours, sorted(name for name in names if name != "aten::fill_")
 
 
 @pytest.mark.parametrize("name", ["mixtral", "gpt_oss"])
@@ -49,7 +50,7 @@ def test_on_sm_90_a_step_never_waits_and_its_launches_do_not_grow(name):
     assert not WAITS & set(operators)
     with host_card():
         assert len(ops.route(torch.zeros(4, 2).long(), 3, True)) == 5, "it has a table for the host"
-    with torch.device("meta"):
+    with torch.device("meta"):  # which has no values for the host to read
         experts_and_step(3, name)()
 
 

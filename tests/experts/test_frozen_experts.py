@@ -157,7 +157,7 @@ def test_an_adapter_on_frozen_experts_survives_the_export(tmp_path):
 def test_transformers_own_fp8_experts_are_adopted(form, tmp_path, monkeypatch):
     from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
-    stock = mixtures.tiny(**EVEN)
+    stock = mixtures.tiny(hidden_size=256, intermediate_size=128)
     recipe = BLOCKS if form == "tiles" else te.Float8CurrentScaling()
     te.export(stock, tmp_path, recipe)
     reference = te.from_pretrained(tmp_path)
