@@ -158,6 +158,14 @@ def test_recomputation_copies_and_pickles_give_the_same_bits(name, reentrant):
         assert all(map(torch.equal, step(twin).values(), expected.values()))
 
 
+def test_experts_add_nothing_to_the_scaling_state():
+    states = [
+        te.ScalingState(te.convert(mixtures.tiny(), models.DELAYED, skip=skip)).state_dict()
+        for skip in ((), "experts")
+    ]
+    assert str(states[0]) == str(states[1])
+
+
 def test_it_compiles_whole_for_any_number_of_tokens(each_device):
     experts = te.convert(experts_of(mixtures.tiny()).bfloat16())
     torch.compiler.reset()

@@ -180,3 +180,14 @@ def test_the_stored_forms_of_version_3_open(file):
         expected = saved[name].view(torch.float8_e4m3fn).float() * saved[f"{name}_scale_inv"]
         assert torch.equal(getattr(experts, name), expected)
     assert experts(*mixtures.batch_for(experts)).shape == (24, 8)
+
+
+@pytest.mark.parametrize("format", ["fp8", COMPRESSED])
+def test_version_3_of_exports_opens_and_is_still_what_we_write(format, tmp_path):
+    fixture = DATA / "export-v3" / format
+    saved, model = exports.read(fixture), te.from_pretrained(fixture)
+    key = "model.layers.0.block_sparse_moe.experts.1.w3.weight"
+    scale = saved[key + ("_scale_inv" if format == "fp8" else "_scale")]
+    assert torch.equal(experts_of(model).gate_up_proj[1, 4:], saved[key].float() * scale)
+    te.export(model, tmp_path, format=format)
+    assert as_bytes(exports.read(tmp_path)) == as_bytes(saved)
