@@ -159,8 +159,12 @@ def check_export(subject: Subject, format: str, recipe: te.Recipe, frozen: bool)
     narrow = {key for key, tensor in saved.items() if tensor.dtype == torch.float8_e4m3fn}
     subject.exported.append(len(narrow))
     scales = {key + ("_scale_inv" if format == "fp8" else "_scale") for key in narrow}
-    require_none(subject.keys.union(scales) - saved.keys(), "not in the export")
-    require_none(saved.keys() - subject.keys - scales, "save_pretrained does not write")
+    # In FP8, Llama 4's stacks are published as a matrix for each expert and projection.
+    split = {key for key in narrow - subject.keys if ".feed_forward.experts." in key}
+    stacks = {key for key in subject.keys if split and ".feed_forward.experts." in key}
+    keys = (subject.keys - stacks) | split | scales
+    require_none(keys - saved.keys(), "not in the export")
+    require_none(saved.keys() - keys, "save_pretrained does not write")
 
     if format == "fp8":
         widening = transformers.FineGrainedFP8Config(dequantize=True)

@@ -80,13 +80,25 @@ def values(layer: Any) -> torch.Tensor:
     return weight * grid[: weight.shape[0], : weight.shape[1]]
 
 
+def values_of_experts(layer: Any, name: str) -> torch.Tensor:
+    """`name` is `w13_weight`, which holds gate and up, or `w2_weight`."""
+    weight = getattr(layer, name).float()
+    scale = getattr(layer, f"{name}_scale", None)
+    scale = getattr(layer, f"{name}_scale_inv") if scale is None else scale
+    for axis in (1, 2):
+        scale = scale.repeat_interleave(weight.shape[axis] // scale.shape[axis], axis)
+    return weight * scale.float()
+
+
 def compare(original: torch.nn.Module, exported: torch.nn.Module) -> tuple[int, float]:
     """The number of FP8 weights, and the largest relative error of any parameter."""
     count, worst = 0, 0.0
     for key, expected in original.named_parameters():
         found = exported.get_parameter(key).detach()
-        if found.dtype == torch.float8_e4m3fn and key.endswith(".weight"):
-            found, count = values(exported.get_submodule(key.rpartition(".")[0])), count + 1
+        if found.dtype == torch.float8_e4m3fn:
+            path, _, name = key.rpartition(".")
+            layer, count = exported.get_submodule(path), count + 1
+            found = values(layer) if name == "weight" else values_of_experts(layer, name)
         error = (found.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-30)
         worst = max(worst, error.nan_to_num(torch.inf).item())
     return count, worst

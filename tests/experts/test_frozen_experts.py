@@ -127,9 +127,13 @@ def test_an_export_has_the_published_names_and_is_read_back(name, format, recipe
     assert_same_values(ours, stock, 0.03)
 
 
-def test_experts_that_no_reader_takes_in_fp8_go_out_wide_and_say_so(tmp_path):
-    frozen = te.freeze(mixtures.tiny("gpt_oss", **EVEN, head_dim=32))
-    with pytest.warns(RuntimeWarning, match="experts are one tensor"):
+@pytest.mark.parametrize(
+    ("name", "recipe", "reason"),
+    [("gpt_oss", None, "experts are one tensor"), ("mixtral", BLOCKS, "only with row scales")],
+)
+def test_experts_that_readers_would_not_take_in_fp8_go_out_wide(name, recipe, reason, tmp_path):
+    frozen = te.freeze(mixtures.tiny(name, **EVEN, head_dim=32), recipe)
+    with pytest.warns(RuntimeWarning, match=reason):
         te.export(frozen, tmp_path, format=COMPRESSED)
     assert_same_values(reopened(tmp_path), frozen)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from transformer_fp8._core.specs import BLOCK_SIDE, Grain
 from transformer_fp8._export.casting import Stored
-from transformer_fp8._export.forms import Form
+from transformer_fp8._export.forms import COMPRESSED_TENSORS, Form
 
 ONE_TENSOR = "on disk its experts are one tensor, which readers take only in high precision"
 _LLAMA_4_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
@@ -89,6 +89,13 @@ def by_expert(pieces: list[Piece]) -> Iterator[list[Piece]]:
 
 
 def misfit(pieces: Pieces, form: Form) -> str | None:
+    # transformers cannot spread finer scales over experts, and vLLM refuses one scale for a matrix
+    # beside one for each token.
+    if form.format == COMPRESSED_TENSORS and form.grain is not Grain.ROW:
+        return (
+            "in this format readers take experts only with row scales: pass "
+            "Float8RowwiseScaling(), or for blocks format='fp8'"
+        )
     for piece in (piece for stack in pieces.values() for piece in stack):
         if reason := form.misfit(piece.shape):
             return reason
