@@ -10,32 +10,39 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
-def rounded(values: Tensor, dtype: torch.dtype, headroom: float) -> Tensor:
+
+def rounded(values: Tensor, dtype: torch.dtype, headroom: float, of_expert: bool = False) -> Tensor:
+    """Experts have powers of two for scales, and so round as those do in the first draw."""
     if not values.numel() or not (largest := values.abs().max()):
         return values
-    scale = torch.finfo(dtype).max / (headroom * largest.double())
+    scale = torch.finfo(dtype).max / largest.double()
+    scale = (scale.log2().floor().exp2() if of_expert else scale) / headroom
     return ((values * scale).to(dtype).double() / scale).to(values.dtype)
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, input: Tensor, weight: Tensor, headroom: float) -> Tensor:
-        input, weight = (rounded(x, torch.float8_e4m3fn, headroom) for x in (input, weight))
+    def forward(
+        context: Any, input: Tensor, weight: Tensor, headroom: float, of_expert: bool
+    ) -> Tensor:
+        input, weight = (rounded(x, E4M3, headroom, of_expert) for x in (input, weight))
         context.save_for_backward(input, weight)
-        context.headroom = headroom
+        context.headroom, context.of_expert = headroom, of_expert
         return input @ weight.t()
 
     @staticmethod
     def backward(context: Any, *grads: Tensor) -> Any:
         input, weight = context.saved_tensors
-        grad = rounded(grads[0], torch.float8_e5m2, context.headroom)
-        return grad @ weight, grad.t() @ input, None
+        dtype = E4M3 if context.of_expert else E5M2
+        grad = rounded(grads[0], dtype, context.headroom, context.of_expert)
+        return grad @ weight, grad.t() @ input, None, None
 
 
 def _forward(layer: Any, headroom: float, input: Tensor) -> Tensor:
     weight = layer.weight if isinstance(layer, nn.Linear) else layer.weight.t()  # GPT-2's Conv1D
-    output = _Product.apply(input.reshape(-1, input.shape[-1]), weight, headroom)
+    output = _Product.apply(input.reshape(-1, input.shape[-1]), weight, headroom, False)
     output = output.view(*input.shape[:-1], len(weight))
     return output if layer.bias is None else output + layer.bias
 
@@ -54,7 +61,7 @@ def _expert(layer: Any, headroom: float, expert: int, rows: Tensor) -> Tensor:
     def product(name: str, input: Tensor) -> Tensor:
         weight, bias = getattr(layer, name)[expert], getattr(layer, f"{name}_bias", None)
         is_flipped = getattr(layer, "is_transposed", True)  # Llama 4's do not say
-        output = _Product.apply(input, weight.t() if is_flipped else weight, headroom)
+        output = _Product.apply(input, weight.t() if is_flipped else weight, headroom, True)
         return output if bias is None else output + bias[expert]
 
     first, second = weight_names(layer)
@@ -104,7 +111,7 @@ def frozen(stock: nn.Module, names: Iterable[str], draw: int) -> nn.Module:
     model = converted(stock, names, draw)
     for layer in map(model.get_submodule, names):
         for weight in (getattr(layer, name) for name in weight_names(layer)):
-            weight.data = rounded(weight.data, torch.float8_e4m3fn, _headroom(draw))
+            weight.data = rounded(weight.data, E4M3, _headroom(draw), is_experts(layer))
     return model
 
 
