@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -120,7 +121,8 @@ class GroupedLinear(GroupedModule):
             parts = rows.split(
                 m_splits.tolist() if isinstance(m_splits, Tensor) else list(m_splits)
             )
-            output = torch.cat(list(map(F.linear, parts, weights, added or [None] * len(parts))))
+            each = itertools.zip_longest(parts, weights, added)
+            output = torch.cat([F.linear(part, weight, bias) for part, weight, bias in each])
         else:
             call = call or FP8_OFF
             # The cache holds the weights with no padding between them.

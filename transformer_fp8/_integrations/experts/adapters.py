@@ -17,7 +17,7 @@ _FACTORS, _DELTA = "_LoraFactorsProxy", "_LoraParameterProxy"
 
 
 def weight_and_adapters(module: Any, name: str) -> tuple[Tensor, list[Adapter]]:
-    chains = getattr(module, "parametrizations", ())
+    chains: Any = getattr(module, "parametrizations", ())
     if name not in chains or not all(map(_is_lora, chains[name])):
         return getattr(module, name), []
     return chains[name].original, [_adapter(proxy, module._flipped) for proxy in chains[name]]
