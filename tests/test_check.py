@@ -41,7 +41,7 @@ def test_a_broken_card_fails_and_the_table_says_where(capsys):
     failed = {
         c["name"].split()[0] for c in json.loads(capsys.readouterr().out)["checks"] if not c["ok"]
     }
-    assert (status, failed) == (1, {"first-use", "product", "Linear"})
+    assert (status, failed) == (1, {"first-use", "product", "grouped", "Linear"})
 
 
 def test_it_runs_the_products_that_the_probe_barred(capsys):

@@ -91,6 +91,14 @@ def test_a_pretrained_model_trains_every_weight_with_fp8_all_gather(tmp_path):
     assert "FP8: 20 of 20 trainable weights moved" in result.stdout
 
 
+def test_it_trains_a_mixture_of_experts(tmp_path):
+    result = torchrun(*SMALL, "--experts=4", "--steps=3", f"--output={tmp_path}")
+    fp8, baseline = validation_losses(result)
+    assert fp8 == pytest.approx(baseline, rel=0.03)
+    assert "experts with row scales" in result.stdout
+    assert "FP8: 30 of 30 trainable weights moved" in result.stdout
+
+
 WITH_AN_UNTRAINED_NORM = """
 import runpy, sys, transformer_fp8 as te
 
@@ -198,7 +206,7 @@ def test_the_convergence_study_runs_and_pairs_its_seeds(tmp_path):
     result = torchrun("benchmarks/convergence.py", *options)
     assert result.returncode == 0, result.stderr
     gaps = re.findall(r"^\| [^|]+ \| [\d.]+ \| ([-+][\d.]+)%", result.stdout, re.MULTILINE)
-    assert len(gaps) == 19
+    assert len(gaps) == 21
     assert max(abs(float(gap)) for gap in gaps) < 0.2
     assert (tmp_path / "convergence.png").exists()
 

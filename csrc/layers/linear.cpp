@@ -99,7 +99,10 @@ bool folds_row_scales(const Linear& linear) {
 SourceTensors with_row_scales(const Linear& linear, const Tensor& grad) {
   const Operand& stored = linear.weights.straight;
   if (!linear.stack) return times_row_scales(grad, stored);
-  return {{linear.stack->spread(stored.scales.squeeze(2), grad.sym_size(0)) * grad}};
+  // BF16 holds any power of two, and so the product too, in half the room.
+  const bool narrow = grad.scalar_type() == at::kBFloat16 && !stored.spec.free_scales;
+  const Tensor scales = rounded(stored.scales.squeeze(2), narrow ? at::kBFloat16 : at::kFloat);
+  return {{linear.stack->spread(scales, grad.sym_size(0)).mul_(grad)}};
 }
 
 bool records_amax(const Linear& linear, Role role) {

@@ -65,6 +65,19 @@ def test_the_products_are_those_of_a_real_step_and_the_blocks_run_in_fp8(estimat
     assert ours["estimated_speed"] == pytest.approx(stock["estimated_ms"] / ours["estimated_ms"])
 
 
+def test_experts_are_priced_in_fp8_with_their_padding(estimate):
+    _, ours = estimate(saved("mixtral", num_local_experts=4, num_experts_per_tok=2))["results"]
+    expert, rows = 3 * HIDDEN * FFN, 2 * TOKENS + 4 * 16
+    assert ours["fp8_flops"] == 6 * 2 * (TOKENS * (BLOCK - expert) + rows * expert)
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "llama4_text"])
+def test_lora_on_a_mixture_is_estimated(estimate, kind):
+    folder = saved(kind, num_local_experts=4, intermediate_size_mlp=FFN)
+    full, tuned = (estimate(folder, *extra)["results"][1] for extra in ((), ("--lora=4",)))
+    assert 0.5 * full["fp8_flops"] < tuned["fp8_flops"] < 0.7 * full["fp8_flops"]
+
+
 def test_the_state_is_18_bytes_a_weight_and_ranks_share_it(estimate):
     one, four = (estimate(saved(), f"--ranks={n}")["results"][0]["memory"] for n in (1, 4))
     assert one.pop("activations") == four.pop("activations")

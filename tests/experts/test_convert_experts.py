@@ -220,13 +220,13 @@ def test_lora_on_the_stacks_is_a_branch_in_high_precision(backend, name, adapter
 
     # Far below one step of FP8, and so lost if it were added to the weight first.
     tuned = with_lora(te.convert(mixtures.tiny(name)), adapters).eval()
+    ups, logits = {k: p for k, p in tuned.named_parameters() if "lora_B" in k}, []
     with torch.no_grad():
-        for key, matrix in tuned.named_parameters():
-            if "lora_B" in key:  # only the last product's, whose result no later cast rounds
-                matrix *= 1e-4 if ".experts.lora_B" in key else 0
-        with tuned.disable_adapter():
-            base = tuned(models.tokens()).logits
-        assert 1e-6 < relative_error(tuned(models.tokens()).logits, base) < 1e-3
+        for factor in (1e-4, 0):
+            for key, matrix in ups.items():  # only the last product's, which no later cast rounds
+                matrix *= factor if ".experts.lora_B" in key else 0
+            logits.append(tuned(models.tokens()).logits)
+    assert 1e-6 < relative_error(*logits) < 1e-3
 
 
 def test_trainer_moves_every_weight_that_stock_moves(tmp_path):
@@ -245,6 +245,14 @@ def test_trainer_moves_every_weight_that_stock_moves(tmp_path):
 
     ours = moved(te.convert(mixtures.tiny("qwen3_moe"), models.DELAYED))
     assert all(map(torch.equal, ours, moved(mixtures.tiny("qwen3_moe"))))
+
+
+def test_compare_passes_frozen_experts_and_holds_their_biases_to_the_bit():
+    stock = mixtures.tiny("gpt_oss").eval()
+    frozen, tokens = te.freeze(copy.deepcopy(stock)), models.tokens()
+    assert te.compare(stock, frozen, tokens, labels=tokens).ok
+    experts_of(frozen).down_proj_bias.data *= 1.02
+    assert "down_proj_bias" in str(te.compare(stock, frozen, tokens, labels=tokens).findings[0])
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "llama4_text"])

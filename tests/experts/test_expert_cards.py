@@ -17,9 +17,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:transformer_fp8. an expert gets 
 WAITS = {"aten::_local_scalar_dense", "aten::nonzero", "aten::bincount", "aten::masked_select"}
 
 
-def experts_and_step(count, name="gpt_oss"):
+def experts_and_step(count, name="gpt_oss", dtype=torch.bfloat16):
     experts = te.convert(
-        mixtures.experts_of(mixtures.tiny(name, num_local_experts=count)).bfloat16()
+        mixtures.experts_of(mixtures.tiny(name, num_local_experts=count)).to(dtype)
     )
     batch = mixtures.batch_for(experts)
     leaves = [batch[0], batch[2], *experts.parameters()]
@@ -54,14 +54,19 @@ def test_on_sm_90_a_step_never_waits_and_its_launches_do_not_grow(name):
         experts_and_step(3, name)()
 
 
-def test_other_cards_read_the_counts_once_for_a_layer():
+@pytest.mark.parametrize(("arch", "dtype"), [(89, torch.bfloat16), (90, torch.float16)])
+def test_other_routes_read_the_counts_once_for_a_layer(arch, dtype):
+    """In FP16, sm_90 has no grouped product for the gradients of the biases."""
     with FakeTensorMode():
         routing = ops.route(torch.zeros(4, 2, dtype=torch.long, device="cuda"), 3, False)
     assert [tensor.device.type for tensor in routing] == 5 * ["cuda"] + ["cpu"]
-    step = experts_and_step(3)
-    with host_card(arch=89), models.profile() as profile:
+    step = experts_and_step(3, dtype=dtype)
+    with host_card(arch=arch), torch.profiler.profile(record_shapes=True) as profile:
         step()
-    assert [event.name for event in profile.events()].count("transformer_fp8::route") == 1
+    events = profile.events()
+    assert [event.name for event in events].count("transformer_fp8::route") == 1
+    products = [event for event in events if event.name.startswith("transformer_fp8::grouped_")]
+    assert [[2, 3] in event.input_shapes for event in products] == 8 * [True], "all get its table"
 
 
 @pytest.mark.parametrize("fault", Fault)

@@ -19,7 +19,7 @@ RECIPE = te.Float8RowwiseScaling()
 
 def rows_of(input, ids, weight, bias=None, plan=RECIPE._row_experts_plan, cast=None):
     """Each slot's row, as [tokens, choices, out]."""
-    routed = routing.route(ids, len(weight), row_scales=cast is None)
+    routed = routing.route(ids, len(weight), may_stay_on_device=cast is None)
     extras = {"records": [], "tallies": [], "hint": None, "main_grad": None}
     product = codec.product_arguments(
         *(plan, Recording.OFF),
@@ -114,13 +114,16 @@ def test_other_cards_loop_over_the_experts(arch):
 
 
 @pytest.mark.parametrize("grain", [ROW, TILE])
-@pytest.mark.parametrize("tokens", [1, 90])
-def test_frozen_experts_are_multiplied_as_stored(backend, grain, tokens):
+@pytest.mark.parametrize(("tokens", "dtype"), [(1, torch.float32), (90, torch.bfloat16)])
+def test_frozen_experts_are_multiplied_as_stored(backend, grain, tokens, dtype):
     recipe = te.Float8BlockScaling() if grain == TILE else RECIPE
     plan = recipe._tile_experts_plan if grain == TILE else recipe._row_experts_plan
     weight = torch.randn(3, 140, 200) * torch.tensor([1.0, 300, 0.01]).view(3, 1, 1)
     codes, scales = encoding.encode([weight], plan.weight)
-    input, ids = torch.randn(tokens, 200, requires_grad=True), torch.randint(3, (tokens, 1))
+    input, ids = (
+        torch.randn(tokens, 200, dtype=dtype, requires_grad=True),
+        torch.randint(3, (tokens, 1)),
+    )
     held = CastWeight(Operand(codes, scales, plan.weight))
     output = rows_of(input, ids, codes, plan=plan, cast=held)[:, 0]
     grad = torch.randn_like(output)

@@ -68,6 +68,18 @@ def test_grouped_linear_returns_its_biases_freezes_and_compares():
         (lambda layer, rows: layer(rows, [5, 0, 20]), "4 counts, not 3"),
         (lambda layer, rows: layer(rows, [5, 0, 20, 8]), r"\[5, 0, 20, 8\] does not divide 34"),
         (lambda layer, rows: layer(rows, torch.tensor([6, -1, 20, 9])), "-1"),
+        (lambda layer, rows: layer(rows, [5.5, 0, 19.5, 9]), r"integers, not \[5.5"),
+        (lambda _, rows: te.moe_unpermute(rows, torch.tensor([[34]]).int()), "more rows.*34"),
+        (
+            lambda _, rows: te.moe_sort_chunks_by_index(rows, *torch.tensor([[4, 30], [1, 1]])),
+            r"each chunk once.*\[1, 1\]",
+        ),
+        (
+            lambda _, rows: te.moe_permute_and_pad_with_probs(
+                rows, rows, torch.ones(34, 1), torch.tensor([33]), 4
+            ),
+            r"\[33\], but routing_map has \[34\]",
+        ),
         (lambda layer, rows: layer(rows[:, :23], SPLITS), "23 features"),
         (lambda layer, rows: layer(rows, SPLITS, out=rows), "out="),
         (lambda *_: te.GroupedLinear(2, 4, 4, tp_size=2), "tp_size=2"),

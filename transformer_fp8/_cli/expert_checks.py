@@ -89,7 +89,7 @@ def _layer(flipped: bool, tiles: bool = False) -> Outcome:
     steps.gather()
     steps.projections([(product, ())])
     steps.combine(factors)
-    output = steps.run_experts(input, routing.route(ids, _EXPERTS, row_scales=not tiles))
+    output = steps.run_experts(input, routing.route(ids, _EXPERTS, may_stay_on_device=not tiles))
 
     shares = (ids[..., None] == torch.arange(_EXPERTS)) * factors[..., None].double()
     every = torch.einsum("ti,eoi->teo", input.double(), weight.double()) + bias

@@ -11,12 +11,14 @@ from transformer_fp8._core import codec
 from transformer_fp8._core.extension import native, ops
 
 
-def route(ids: Tensor, experts: int, *, row_scales: bool) -> list[Tensor]:
+def route(ids: Tensor, experts: int, *, may_stay_on_device: bool) -> list[Tensor]:
     """`ids` is [tokens, choices]. One outside `range(experts)` is another rank's, and gets no row.
 
-    Only products with `row_scales` can leave the sizes of the groups on the device.
+    The groups' sizes `may_stay_on_device` only for products with row scales, or in BF16.
     """
-    on_device = ids.is_meta or (row_scales and _reads_sizes_on_device(str(ids.device), experts))
+    on_device = ids.is_meta or (
+        may_stay_on_device and _reads_sizes_on_device(str(ids.device), experts)
+    )
     routing: list[Tensor] = ops.route.default(ids, experts, on_device)
     return routing
 

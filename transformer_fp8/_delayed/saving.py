@@ -77,7 +77,8 @@ class ScalingState:
     def _layers(self) -> dict[str, DelayedState]:
         found: dict[str, DelayedState] = {}
         for path, module in self._model.named_modules():
-            if isinstance(state := vars(module).get("_delayed"), DelayedState):
+            state = vars(module).get("_delayed")
+            if isinstance(state, DelayedState) and not module._grouped:  # experts store no scale
                 name = plain_name(path)
                 found[path if name in found else name] = state
         return found

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from transformer_fp8._diagnose.emulation import weight_names
 from transformer_fp8._diagnose.report import Finding
 from transformer_fp8._diagnose.runs import Run, is_broken, named_modules, relative
 from transformer_fp8._weights.store import store_of
@@ -28,7 +29,8 @@ def _tensors(model: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
 def _value(module: nn.Module, name: str) -> tuple[Tensor, bool]:
     """Also whether it is rounded to FP8."""
     store, tensor = store_of(module), getattr(module, name)
-    return store.dense(tensor), store.rounded and tensor.dim() == 2
+    is_rounded = store.rounded and any(name in names for names in weight_names(module))
+    return store.dense(tensor), is_rounded
 
 
 def parameters(reference: nn.Module, candidate: nn.Module) -> Iterator[Finding]:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import math
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
 
 import transformer_fp8 as te
+from transformer_fp8._convert import selection
 from transformer_fp8._estimate.costs import CannotEstimate, tensors_in
 from transformer_fp8._estimate.subjects import Job, Subject
 
@@ -52,6 +56,7 @@ def pretrained(name: str, job: Job) -> Subject:
     else:
         tokens, batch, inputs = _text(kind, config, job, notes)
 
+    @_autocast_on_meta()
     def step(module: nn.Module) -> None:
         output = module(**inputs())
         loss = output.get("loss")
@@ -69,8 +74,29 @@ def with_lora(model: nn.Module, rank: int, targets: tuple[str, ...] = ()) -> Any
     """With PEFT's defaults, so the adapters are in FP32."""
     import peft
 
-    config = peft.LoraConfig(r=rank, target_modules=list(targets) or "all-linear")
+    # PEFT would take Llama 4's router for a linear layer, and then fail on the tuple that it gives.
+    routers = selection.router_parts(model)
+    unfit = [
+        name
+        for name, layer, _ in selection.linear_layers(model)
+        if id(layer) in routers and type(layer) is not nn.Linear
+    ]
+    config = peft.LoraConfig(
+        r=rank, target_modules=list(targets) or "all-linear", exclude_modules=unfit or None
+    )
     return peft.get_peft_model(model, config)
+
+
+@contextlib.contextmanager
+def _autocast_on_meta() -> Iterator[None]:
+    """PEFT's adapters on experts turn autocast off on their device. torch refuses that on meta."""
+    start = torch.autocast.__init__
+
+    def lenient(self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
+        start(self, "cpu" if device_type == "meta" else device_type, *args, **kwargs)
+
+    with mock.patch.object(torch.autocast, "__init__", lenient):
+        yield
 
 
 def _config(name: str) -> Any:

@@ -27,9 +27,19 @@ class GroupedModule(Fp8Module):
         return self._store.grain_of(self, weights, index) is Grain.TILE
 
     def _route(
-        self, call: Call, ids: Tensor, products: list[list[Tensor]], *, cached: bool = False
+        self,
+        call: Call,
+        input: Tensor,
+        ids: Tensor,
+        products: list[list[Tensor]],
+        *,
+        has_wide_products: bool,
+        cached: bool = False,
     ) -> list[Tensor]:
-        """`products` holds the weights of each: one stack, or a matrix for each expert."""
+        """`products` holds the weights of each: one stack, or a matrix for each expert.
+
+        Adapters, and the gradients of biases, are wide products.
+        """
         first = products[0][0]
         if is_dtensor(first):
             raise NotImplementedError(
@@ -41,7 +51,10 @@ class GroupedModule(Fp8Module):
         if casts_weights and ids.is_cuda and not torch.compiler.is_compiling():
             _warn_of_few_rows(ids.numel() / experts)
         tiles = [self._has_tiles(weights, index) for index, weights in enumerate(products)]
-        return routing.route(ids, experts, row_scales=not any(tiles))
+        is_wide = call.recipe is None or any(call.recipe.override_linear_precision)
+        # Where one product needs the counts on the host, they are read once for all.
+        needs_host = any(tiles) or ((is_wide or has_wide_products) and not _runs_in_bf16(input))
+        return routing.route(ids, experts, may_stay_on_device=not needs_host)
 
     def _expert_product(
         self,
@@ -54,6 +67,12 @@ class GroupedModule(Fp8Module):
         if call.recipe is not None and self._has_tiles(weights, index):
             call = call._replace(plan=call.recipe._tile_experts_plan)
         return self._product(call, weights, biases, is_first_microbatch, index)
+
+
+def _runs_in_bf16(input: Tensor) -> bool:
+    kind = input.device.type
+    mixed = not input.is_meta and torch.is_autocast_enabled(kind)
+    return (torch.get_autocast_dtype(kind) if mixed else input.dtype) == torch.bfloat16
 
 
 def _warn_of_few_rows(rows: float) -> None:

@@ -128,7 +128,14 @@ class GroupedLinear(GroupedModule):
             # The cache holds the weights with no padding between them.
             first = is_first_microbatch if self.out_features % ALIGNMENT == 0 else None
             ids = chunk_of_rows(m_splits, rows).unsqueeze(1)
-            routing = self._route(call, ids, [weights], cached=first is not None)
+            routing = self._route(
+                call,
+                rows,
+                ids,
+                [weights],
+                has_wide_products=any(bias.requires_grad for bias in added),
+                cached=first is not None,
+            )
             steps = codec.Steps()
             steps.gather()
             steps.projections([(self._expert_product(call, weights, added, first), ())])

@@ -66,7 +66,11 @@ def moe_permute_and_pad_with_probs(
             f"{routing_map.shape[-1]} experts"
         )
     added = -tokens_per_expert % align_size
-    count, padding = torch.stack([tokens_per_expert.sum(), added.sum()]).tolist()
+    in_mask = (routing_map != 0).sum(0).to(tokens_per_expert)
+    counts, expected = torch.stack([tokens_per_expert, in_mask]).tolist()
+    if counts != expected:
+        raise ValueError(f"tokens_per_expert is {counts}, but routing_map has {expected}")
+    count, padding = sum(counts), sum(-each % align_size for each in counts)
     positions = _positions_of_mask(routing_map, count)
     offsets = (added.cumsum(0) - added).to(inp.device) if padding else None
     padded = _shifted(positions, offsets)
@@ -105,7 +109,9 @@ def moe_unpermute(
     if restore_shape is not None and tuple(restore_shape) != shape:
         raise ValueError(f"restore_shape is {tuple(restore_shape)}, but the rows give {shape}")
     weights = probs if merging_probs is None else merging_probs
-    output: Tensor = ops.combine_rows(inp, _shifted(row_id_map, pad_offsets), weights)
+    positions, rows = _shifted(row_id_map, pad_offsets), inp.shape[0]
+    _require((positions < rows).all(), "row_id_map names more rows than inp has", rows)
+    output: Tensor = ops.combine_rows(inp, positions, weights)
     return output
 
 
@@ -126,7 +132,6 @@ def moe_sort_chunks_by_index_with_probs(
 
 
 def check_counts(name: str, counts: Sequence[int] | Tensor, rows: int, chunks: int) -> None:
-    """A tensor on a card is checked there, with no wait."""
     if len(counts) != chunks:
         raise ValueError(f"{name} must hold {chunks} counts, not {len(counts)}")
     if isinstance(counts, Tensor):
@@ -134,13 +139,21 @@ def check_counts(name: str, counts: Sequence[int] | Tensor, rows: int, chunks: i
             raise TypeError(
                 f"{name} must be a vector of integers, not {counts.dtype} {counts.shape}"
             )
-        if not counts.is_cpu or torch.compiler.is_compiling():
-            valid = (counts.sum() == rows) & (counts >= 0).all()
-            return torch_internals.assert_on_device(valid, f"{name} must count all the rows")
-        counts = counts.tolist()
-    if sum(counts) != rows or min(counts, default=0) < 0:
+        _require(
+            (counts.sum() == rows) & (counts >= 0).all(), f"{name} must count all the rows", counts
+        )
+    elif any(isinstance(count, float) for count in counts):
+        raise TypeError(f"{name} must hold integers, not {list(counts)}")
+    elif sum(counts) != rows or min(counts, default=0) < 0:
         raise ValueError(f"{name}={list(counts)} does not divide {rows} rows")
-    return None
+
+
+def _require(condition: Tensor, fault: str, value: object) -> None:
+    """On a card it is checked there, with no wait, and so cannot name the value."""
+    if not condition.is_cpu or torch.compiler.is_compiling():
+        torch_internals.assert_on_device(condition, fault)
+    elif not condition:
+        raise ValueError(f"{fault}: {value}")
 
 
 def chunk_of_rows(counts: Sequence[int] | Tensor, rows: Tensor) -> Tensor:
@@ -158,7 +171,10 @@ def _positions_of_mask(mask: Tensor, rows: int) -> Tensor:
 
 def _positions_of_chunks(rows: Tensor, sizes: Tensor, order: Tensor) -> Tensor:
     check_counts("split_sizes", sizes, rows.shape[0], len(order))
-    places = order.to(rows.device).argsort()[chunk_of_rows(sizes, rows)]
+    chunks, places = order.sort()
+    is_permutation = (chunks == torch.arange(len(order), device=order.device)).all()
+    _require(is_permutation, "sorted_index must name each chunk once", order)
+    places = places.to(rows.device)[chunk_of_rows(sizes, rows)]
     positions: Tensor = ops.sort_tokens(places[:, None], rows.shape[0])
     return positions
 

@@ -51,7 +51,7 @@ def expert_grid(scale: Tensor, shape: tuple[int, ...], joined: bool) -> Tensor |
     if len(shape) != 2:
         return None
     grain, rows = _grain(scale, shape), shape[0]
-    if grain in (Grain.TENSOR, Grain.ROW):
+    if scale.numel() == 1 or grain is Grain.ROW:
         return scale.reshape(-1, 1).expand(rows, 1)
     return scale if grain is Grain.TILE and not (joined and rows % BLOCK_SIDE) else None
 

@@ -74,15 +74,19 @@ class StackedExperts(GroupedModule):
         """The routing weights apply `before` the first product, or `after` the second."""
         names = [name for (name,) in self._weight_names()]
         found = [weight_and_adapters(self, name) for name in names]
-        routed = self._route(call, ids, [[weight] for weight, _ in found])
-        products = []
-        for index, (weight, adapters) in enumerate(found):
-            biases = listed(getattr(self, f"{names[index]}_bias", None))
-            products.append([(self._expert_product(call, [weight], biases, None, index), adapters)])
-
+        biases = [listed(getattr(self, f"{name}_bias", None)) for name in names]
         first_weight = found[0][0]
         keeps_dtype = under_autocast(input) or not first_weight.is_floating_point()
         values = input if keeps_dtype else input.to(first_weight.dtype)
+
+        wide = any(adapters for _, adapters in found)
+        wide = wide or any(bias.requires_grad for each in biases for bias in each)
+        stacks = [[weight] for weight, _ in found]
+        routed = self._route(call, values, ids, stacks, has_wide_products=wide)
+        products = [
+            [(self._expert_product(call, [weight], biases[index], None, index), adapters)]
+            for index, (weight, adapters) in enumerate(found)
+        ]
         steps = codec.Steps()
         steps.gather(before)
         steps.projections(products[0])
