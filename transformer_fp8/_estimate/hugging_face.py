@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import math
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
@@ -51,12 +48,13 @@ def pretrained(name: str, job: Job) -> Subject:
         notes.append("The config's quantization is left out: the weights are taken as BF16.")
     if model.config._attn_implementation == "eager":
         notes.append(f"transformers {transformers.__version__} has no fused attention for it.")
+    if job.lora_rank is not None and any(map(selection.expert_stacks, model.modules())):
+        notes.append("Experts have no adapters here: PEFT's cannot be traced on meta tensors.")
     if kind.main_input_name == "pixel_values":
         tokens, batch, inputs = _images(config, job)
     else:
         tokens, batch, inputs = _text(kind, config, job, notes)
 
-    @_autocast_on_meta()
     def step(module: nn.Module) -> None:
         output = module(**inputs())
         loss = output.get("loss")
@@ -85,18 +83,6 @@ def with_lora(model: nn.Module, rank: int, targets: tuple[str, ...] = ()) -> Any
         r=rank, target_modules=list(targets) or "all-linear", exclude_modules=unfit or None
     )
     return peft.get_peft_model(model, config)
-
-
-@contextlib.contextmanager
-def _autocast_on_meta() -> Iterator[None]:
-    """PEFT's adapters on experts turn autocast off on their device. torch refuses that on meta."""
-    start = torch.autocast.__init__
-
-    def lenient(self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
-        start(self, "cpu" if device_type == "meta" else device_type, *args, **kwargs)
-
-    with mock.patch.object(torch.autocast, "__init__", lenient):
-        yield
 
 
 def _config(name: str) -> Any:
@@ -205,4 +191,9 @@ def _adapted(model: Any, job: Job) -> Any:
         if not any(path.endswith(f".{target}") for path in paths):
             raise CannotEstimate(f"--lora-targets: no layer is called {target!r}")
     with torch.device("meta"):
-        return with_lora(model, job.lora_rank, job.lora_targets)
+        tuned = with_lora(model, job.lora_rank, job.lora_targets)
+    for parent in list(tuned.modules()):
+        for name, child in parent.named_children():
+            if type(child).__name__ == "ParamWrapper":
+                setattr(parent, name, child.get_base_layer())
+    return tuned

@@ -46,26 +46,27 @@ Pieces = dict[str, list[Piece]]  # by the stack's attribute
 
 
 def row_numbers(shape: torch.Size) -> Tensor:
-    """Stands in for a stack, to find where a conversion sends each row."""
+    """Stands in for a stack, to find where a conversion sends each row.
+
+    It has two columns, since transformers 5.17 squeezes a lone one away.
+    """
     experts, rows, _ = shape
-    return torch.arange(experts * rows, device="cpu").view(experts, rows, 1)
+    return torch.arange(experts * rows, device="cpu").view(experts, rows, 1).expand(-1, -1, 2)
 
 
 def pieces_from(numbers: dict[str, Tensor], shape: torch.Size) -> list[Piece] | None:
     """From what became of `row_numbers`, if that is matrices of neighbouring rows."""
     _, rows, cols = shape
     pieces = []
-    for key, column in numbers.items():
-        if (
-            not key.endswith(".weight")
-            or column.shape[1:] != (1,)
-            or (column.diff(dim=0) != 1).any()
-        ):
+    for key, matrix in numbers.items():
+        if not key.endswith(".weight") or matrix.shape[1:] != (2,):
             return None
-        expert, start = divmod(int(column[0]), rows)
-        if start + len(column) > rows:
+        if (matrix.diff(dim=0) != 1).any():
             return None
-        pieces.append(Piece(key, expert, start, torch.Size((len(column), cols))))
+        expert, start = divmod(int(matrix[0, 0]), rows)
+        if start + len(matrix) > rows:
+            return None
+        pieces.append(Piece(key, expert, start, torch.Size((len(matrix), cols))))
     return pieces
 
 

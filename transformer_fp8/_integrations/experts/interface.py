@@ -16,7 +16,7 @@ from transformer_fp8._delayed.state import DelayedState
 from transformer_fp8._integrations.experts.base import StackedExperts
 from transformer_fp8._precision.layer import FP8_OFF
 
-_NAME = "transformer_fp8"
+_NAME, _VIEW = "transformer_fp8", "_fp8_config"
 
 
 def weight_names(module: Any) -> tuple[str, str]:
@@ -39,14 +39,16 @@ class _ConfigView:
 class Experts(StackedExperts):
     has_gate: bool
     is_transposed: bool
+    _fp8_config: _ConfigView  # apart from `config`, which torch 2.11 cannot compile a read of
 
     @property
     def config(self) -> Any:
-        return _ConfigView(self.__dict__["config"])
+        return self._fp8_config
 
     @config.setter
     def config(self, config: Any) -> None:
-        self.__dict__["config"] = config._config if isinstance(config, _ConfigView) else config
+        stock = config._config if isinstance(config, _ConfigView) else config
+        vars(self).update({"config": stock, _VIEW: _ConfigView(stock)})
 
     @property
     def _flipped(self) -> bool:  # type: ignore[override]
@@ -59,7 +61,17 @@ class Experts(StackedExperts):
         from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
         ALL_EXPERTS_FUNCTIONS.register(_NAME, _forward)
+        self.config = vars(self)["config"]
         super()._start_with(state)
+
+    def _stop(self) -> None:
+        super()._stop()
+        del vars(self)[_VIEW]
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        del state[_VIEW]
+        return state
 
     def _is_gated(self) -> bool:
         return self.has_gate
@@ -89,7 +101,7 @@ def _forward(experts: Any, *args: Any, **kwargs: Any) -> Tensor:
     input, ids, weights = *args, *[kwargs[name] for name in names]
     call = experts._precision.call(input, experts.training)
     if call is None and experts._store.stock_product:
-        chosen = experts.__dict__["config"]._experts_implementation
+        chosen = experts.config._config._experts_implementation
         stock = ALL_EXPERTS_FUNCTIONS.get_interface(chosen, own_forward)
         output: Tensor = stock(experts, input, ids, weights)
         return output
