@@ -29,6 +29,11 @@ bool ExpertStep::find_needs(bool input_needs_grad, Wanted& wanted) {
   return any;
 }
 
+const ops::Groups& ExpertStep::groups() const {
+  TORCH_INTERNAL_ASSERT(linear.stack.has_value());
+  return linear.stack->groups;  // NOLINT(bugprone-unchecked-optional-access)
+}
+
 bool ExpertStep::reads_plain_input() const {
   return linear.reads_plain_input() ||
          std::any_of(branches.begin(), branches.end(),
@@ -47,10 +52,9 @@ SourceTensors ExpertStep::forward(const SourceTensors& source, ForwardPass& pass
   const Tensor plain_input = needs_plain ? plain(source, linear.dtype) : Tensor();
   Tensor output = linear.factors(cast.straight, plain_input, source.rows()).multiply();
   for (ExpertBranch& branch : branches) {
-    const ops::Groups& groups = linear.stack->groups;
-    branch.narrow = ops::grouped_matmul(plain_input, rounded(branch.down, linear.dtype), groups);
+    branch.narrow = ops::grouped_matmul(plain_input, rounded(branch.down, linear.dtype), groups());
     const Tensor term =
-        ops::grouped_matmul(branch.narrow, rounded(branch.up, linear.dtype), groups);
+        ops::grouped_matmul(branch.narrow, rounded(branch.up, linear.dtype), groups());
     output = output.add(term, branch.scale);
   }
   return {.parts = {std::move(output)}, .keep = pass.keep.between};
@@ -58,18 +62,17 @@ SourceTensors ExpertStep::forward(const SourceTensors& source, ForwardPass& pass
 
 void ExpertStep::differentiate(const ExpertBranch& branch, const Tensor& grad,
                                const Tensor& plain_input, Tensor& input_grad, Tensor* out) const {
-  const ops::Groups& groups = linear.stack->groups;
   const auto flipped = [&](const Tensor& matrices) {
     return rounded(matrices, linear.dtype).transpose(1, 2);
   };
   if (branch.needs_up) {
-    out[1] = ops::grouped_matmul(grad.t(), branch.narrow.t(), groups) * branch.scale;
+    out[1] = ops::grouped_matmul(grad.t(), branch.narrow.t(), groups()) * branch.scale;
   }
   if (!branch.needs_down && !input_grad.defined()) return;
-  const Tensor narrow_grad = ops::grouped_matmul(grad, flipped(branch.up), groups) * branch.scale;
-  if (branch.needs_down) out[0] = ops::grouped_matmul(narrow_grad.t(), plain_input.t(), groups);
+  const Tensor narrow_grad = ops::grouped_matmul(grad, flipped(branch.up), groups()) * branch.scale;
+  if (branch.needs_down) out[0] = ops::grouped_matmul(narrow_grad.t(), plain_input.t(), groups());
   if (!input_grad.defined()) return;
-  input_grad.add_(ops::grouped_matmul(narrow_grad, flipped(branch.down), groups));
+  input_grad.add_(ops::grouped_matmul(narrow_grad, flipped(branch.down), groups()));
 }
 
 SourceTensors ExpertStep::backward(const SourceTensors& grad, const BackwardPass& /*pass*/,

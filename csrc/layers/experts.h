@@ -31,6 +31,7 @@ struct ExpertStep {
   SourceTensors forward(const SourceTensors& source, ForwardPass& pass);
   SourceTensors backward(const SourceTensors& grad, const BackwardPass& pass, Tensor* out) const;
 
+  const ops::Groups& groups() const;
   bool reads_plain_input() const;
   // Sets out[0] and out[1], and adds to `input_grad` if that is defined.
   void differentiate(const ExpertBranch& branch, const Tensor& grad, const Tensor& plain_input,

@@ -55,7 +55,7 @@ Tensor where_present(const Tensor& values, const Tensor& indices, int64_t count)
 
 Tensor apply_producer(const SourceTensors& source, const Tensor& x) {
   if (source.producer == Producer::Gather) {
-    const Tensor rows = rows_at(x, source.aux);
+    Tensor rows = rows_at(x, source.aux);
     if (!source.gain.defined()) return rows;
     return where_present(rows * source.gain.unsqueeze(1), source.aux, x.size(0));
   }
