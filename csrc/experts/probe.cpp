@@ -7,7 +7,7 @@ namespace tfp8::ops {
 namespace {
 
 constexpr int64_t kExperts = 3, kRows = 96, kInputs = 80, kOutputs = 48;
-constexpr std::array<int32_t, kExperts> kEnds = {16, 64, kRows};
+constexpr std::array<int32_t, kExperts> kProbeEnds = {16, 64, kRows};
 
 // Small integers times powers of two, which differ between neighbouring rows and columns.
 Tensor exact_values(int64_t rows, int64_t cols) {
@@ -30,7 +30,7 @@ std::string probe_grouped_product(c10::Device device) {
   const Tensor of_expert = at::arange(kExperts, at::kFloat).exp2().view({-1, 1, 1});
   const Tensor w =
       exact_values(kExperts * kOutputs, kInputs).view({kExperts, -1, kInputs}) * of_expert;
-  const Groups on_host{at::tensor(at::ArrayRef(kEnds)), {}};
+  const Groups on_host{at::tensor(at::ArrayRef(kProbeEnds)), {}};
   const Groups groups{on_host.ends.to(device), {}};
   const Tensor output = experts::matmul_by_slices(x, w, on_host);
   const Tensor input_grad = experts::matmul_by_slices(dy, w.transpose(1, 2), on_host);

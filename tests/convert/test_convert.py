@@ -43,6 +43,7 @@ def test_hugging_face_models_convert_and_revert(name, recipe):
         output = model(**inputs)
     expected = stock(**inputs)
     calls = sum(event.name == "transformer_fp8::product" for event in profile.events())
+    calls += sum(event.name == "transformer_fp8::expert_layer" for event in profile.events())
     assert calls == sum(layer.fp8 for layer in te.summary(model).layers) > 0
     assert 0 < relative_error(output.logits, expected.logits) < 0.15
     gradients = [

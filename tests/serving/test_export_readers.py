@@ -73,7 +73,7 @@ def test_the_files_are_save_pretraineds_and_reopen(tmp_path, name, format):
     model.save_pretrained(wide, max_shard_size=40_000)
     expected, found = read(wide), read(ours)
     in_fp8 = [key for key, tensor in found.items() if tensor.dtype == FP8]
-    assert len(in_fp8) == len(result.fp8)
+    assert len({re.sub(r"(?<=\.experts)\..*", "", key) for key in in_fp8}) == len(result.fp8)
     assert bool(in_fp8) == (name != "gpt2")
     suffix = "_scale_inv" if format == "fp8" else "_scale"
     assert found.keys() == expected.keys() | {key + suffix for key in in_fp8}
@@ -103,17 +103,22 @@ def test_the_gpu_reader_has_a_place_for_every_scale_and_no_other(tmp_path, monke
         swapped = type(model)(copy.deepcopy(model.config))
     quantizer._process_model_before_weight_loading(swapped)
     places = {key for key in swapped.state_dict() if key.endswith("scale_inv")}
-    assert places == {f"{layer}.weight_scale_inv" for layer in result.fp8}
+    assert places == {
+        f"{layer}.{weight}_scale_inv"
+        for layer in result.fp8
+        for weight in (("gate_up_proj", "down_proj") if layer.endswith(".experts") else ("weight",))
+    }
 
     # Without this check of the machine it loads as on a GPU, and widens nothing.
     monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
     loaded = reopened(tmp_path)
-    for layer in result.fp8:
-        module, expected = loaded.get_submodule(layer), model.get_submodule(layer).weight
-        scale = module.weight_scale_inv
-        assert scale.shape == swapped.get_submodule(layer).weight_scale_inv.shape
-        scale = scale.repeat_interleave(128, 0).repeat_interleave(128, 1) if scale.dim() else scale
-        assert (module.weight.float() * scale - expected).norm() < 2**-4 * expected.norm()
+    for place in places:
+        key, scale = place.removesuffix("_scale_inv"), loaded.get_parameter(place)
+        assert scale.shape == swapped.get_parameter(place).shape
+        if scale.dim():
+            scale = scale.repeat_interleave(128, -2).repeat_interleave(128, -1)
+        found, expected = loaded.get_parameter(key).float() * scale, model.get_parameter(key)
+        assert (found - expected).norm() < 2**-4 * expected.norm()
 
 
 @pytest.mark.parametrize(
@@ -289,7 +294,13 @@ def test_what_a_reader_keeps_wide_stays_wide_though_it_was_converted(tmp_path):
 def test_an_export_that_was_reopened_exports_under_the_same_keys(tmp_path, name, format):
     model = family(name)
     te.export(model, tmp_path / "first", format=format)
-    te.export(te.freeze(reopened(tmp_path / "first")), tmp_path / "second", format=format)
+    if (name, format) == ("mixtral", COMPRESSED):
+        with pytest.warns(RuntimeWarning, match="widened this model's experts"):
+            te.freeze(reopened(tmp_path / "first"))
+        frozen = te.from_pretrained(tmp_path / "first")
+    else:
+        frozen = te.freeze(reopened(tmp_path / "first"))
+    te.export(frozen, tmp_path / "second", format=format)
     assert read(tmp_path / "second").keys() == read(tmp_path / "first").keys()
 
 

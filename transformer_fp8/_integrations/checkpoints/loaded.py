@@ -126,6 +126,7 @@ def _dtype_of(model: nn.Module) -> torch.dtype:
 
 def strip(model: nn.Module) -> None:
     """Leaves stock modules with no scales, hooks or schemes, in a model that claims none."""
+    loaded_experts.warn_if_widened(model)
     compressed.strip(model)
     loaded_experts.restore_classes(model)
     for module in model.modules():

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from transformer_fp8._convert import classes
 from transformer_fp8._core.torch_internals import is_dtensor
+from transformer_fp8._core.warnings import warn
 from transformer_fp8._integrations.checkpoints import scales, schemes
+from transformer_fp8._integrations.experts import stacks_of
 from transformer_fp8._integrations.experts.interface import weight_names
 
 FP8 = torch.float8_e4m3fn
@@ -44,6 +46,19 @@ def stored(module: Any) -> dict[str, tuple[Tensor, Tensor]]:
         scales.check(scale, weight.shape, f"{name}_scale_inv")
         found[name] = weight, scale
     return found
+
+
+def warn_if_widened(model: Any) -> None:
+    """transformers widens the experts of compressed-tensors as it loads them, scales and all."""
+    for owner in (module for module in model.modules() if "hf_quantizer" in vars(module)):
+        config = getattr(owner.hf_quantizer.quantization_config, "quantization_config", None)
+        came_in_fp8 = config is not None and not any("experts" in x for x in config.ignore or ())
+        if came_in_fp8 and any(map(stacks_of, owner.modules())):
+            warn(
+                "transformers widened this model's experts, and they stay so, since rounding them "
+                "again would lose accuracy. transformer_fp8.from_pretrained keeps them in FP8.",
+                stacklevel=6,
+            )
 
 
 def restore_classes(model: Any) -> None:
