@@ -140,6 +140,18 @@ def _weights_on_a_gpu(subject: Subject, folder: Path) -> Results:
     return weights
 
 
+def _restacked(model: Any) -> Results:
+    """The reader of compressed-tensors makes each of Llama 4's experts an MLP."""
+    weights: Results = model.state_dict()
+    for name, experts in model.named_modules():
+        if type(experts).__name__ == "SequentialLlama4TextExperts":
+            firsts = [torch.cat([each.gate_proj.weight, each.up_proj.weight]) for each in experts]
+            weights[f"{name}.gate_up_proj"] = torch.stack(firsts).detach().mT
+            seconds = [each.down_proj.weight for each in experts]
+            weights[f"{name}.down_proj"] = torch.stack(seconds).detach().mT
+    return weights
+
+
 def _require_close(
     found: Results, expected: Results, bound: Callable[[str], float], fault: str
 ) -> None:
@@ -172,7 +184,7 @@ def check_export(subject: Subject, format: str, recipe: te.Recipe, frozen: bool)
         widening = transformers.CompressedTensorsConfig(run_compressed=False)
     reopened = subject.open(folder, quantization_config=widening)
     original = subject.reopened.state_dict()
-    read = {key: tensor for key, tensor in reopened.state_dict().items() if key in original}
+    read = {key: tensor for key, tensor in _restacked(reopened).items() if key in original}
     rounded = _rounded_keys(subject)
     _require_close(
         read, original, lambda key: WEIGHT_ERROR if key in rounded else 0, "the CPU reader"

@@ -138,6 +138,14 @@ def test_experts_that_readers_would_not_take_in_fp8_go_out_wide(name, recipe, re
     assert_same_values(reopened(tmp_path), frozen)
 
 
+def test_experts_that_transformers_cannot_build_in_fp8_go_out_wide(tmp_path):
+    sizes = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "num_dense_layers": 0}
+    sizes |= {"num_experts": 4, "moe_intermediate_size": 128, "vocab_size": 64, **EVEN}
+    config = transformers.Lfm2MoeConfig(**sizes, num_attention_heads=2, num_key_value_heads=2)
+    account = te.export(transformers.Lfm2MoeForCausalLM(config), tmp_path)
+    assert "cannot build its experts" in account.left_out["model.layers.0.feed_forward.experts"]
+
+
 def test_an_adapter_on_frozen_experts_survives_the_export(tmp_path):
     frozen = te.freeze(mixtures.tiny(**EVEN), BLOCKS)
     base, targets = values(frozen), [f"experts.{name}" for name in STACKS]

@@ -13,6 +13,7 @@ from transformer_fp8._export.casting import Stored
 from transformer_fp8._export.forms import COMPRESSED_TENSORS, Form
 
 ONE_TENSOR = "on disk its experts are one tensor, which readers take only in high precision"
+NO_ACTIVATION = "transformers cannot build its experts in FP8: pass format='compressed-tensors'"
 _LLAMA_4_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 

@@ -103,7 +103,8 @@ def plan(
         thawed=[
             name
             for name, why in left_out.items()
-            if why is experts.ONE_TENSOR and store_of(found.holders[name].module).rounded
+            if why in (experts.ONE_TENSOR, experts.NO_ACTIVATION)
+            and store_of(found.holders[name].module).rounded
         ],
     )
 
@@ -134,10 +135,10 @@ def _select(
             left_out[name] = reason or kept_wide.get(name, "not converted")
         elif (recipe := getattr(module, "recipe", None)) and recipe.override_linear_precision[0]:
             left_out[name] = "its recipe keeps the forward product in high precision"
-        elif name in stacks:
+        elif name in stacks and name not in kept_wide:
             chosen.append(name)
         elif selection.expert_stacks(module) is not None:
-            left_out[name] = experts.ONE_TENSOR
+            left_out[name] = kept_wide[name] if name in stacks else experts.ONE_TENSOR
         elif not isinstance(module, nn.Linear) or _weight_key(found, name) not in found.entries:
             left_out[name] = NOT_PLAIN
         elif name in kept_wide:

@@ -18,9 +18,8 @@ import torch
 from torch import Tensor, nn
 
 from transformer_fp8._convert import selection
-from transformer_fp8._export import experts, servers
+from transformer_fp8._export import experts, forms, servers
 from transformer_fp8._export.conversions import Conversions
-from transformer_fp8._export.forms import COMPRESSED_TENSORS
 from transformer_fp8._export.layout import CONFIG, GENERATION_CONFIG, Layout, write_json
 from transformer_fp8._export.rehearsal import rehearse
 from transformer_fp8._export.survey import Entry, Survey
@@ -161,6 +160,9 @@ class PretrainedLayout(Layout):
                 reasons[name] = "transformers splits, stacks or permutes it on disk"
             elif not self._conversions.finds_scale(self.renamed.get(key, key), scale_name):
                 reasons[name] = "transformers renames it on disk, but would not rename its scale"
+        if scale_name == forms.scale_name(forms.FP8):
+            unread = (name for name, module in modules.items() if _hides_activation(module))
+            reasons |= dict.fromkeys(unread, experts.NO_ACTIVATION)
         return reasons
 
     def expert_pieces(self, name: str, format: str) -> experts.Pieces | None:
@@ -175,7 +177,7 @@ class PretrainedLayout(Layout):
         for attribute in selection.weight_names(module):
             key = f"{name}.{attribute}"
             shape, pieces = self._saved[key].shape, None
-            if llama4.is_experts(module) and format == COMPRESSED_TENSORS:
+            if llama4.is_experts(module) and format == forms.COMPRESSED_TENSORS:
                 pieces = experts.llama_4_pieces(self.renamed[key], shape)
             elif self.batches.get(key) == (key,) and not selection.is_flipped(module):
                 pieces = experts.pieces_from(
@@ -222,6 +224,13 @@ class PretrainedLayout(Layout):
             generation = json.loads(self._model.generation_config.to_json_string())
             generation.pop("compile_config", None)
             write_json(folder / GENERATION_CONFIG, generation)
+
+
+def _hides_activation(module: Any) -> bool:
+    """transformers' FP8 experts look theirs up in the config, under these names."""
+    config = getattr(module, "config", None)
+    is_named = any(hasattr(config, name) for name in ("hidden_act", "hidden_activation"))
+    return selection.expert_stacks(module) is not None and config is not None and not is_named
 
 
 def _stock_classes(model: nn.Module) -> list[Any]:
