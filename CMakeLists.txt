@@ -50,6 +50,8 @@ set(tensor_sources
     csrc/layers/expert_operators.cpp csrc/layers/experts.cpp csrc/layers/routing.cpp
     csrc/layers/stack.cpp csrc/experts/borrowed.cpp csrc/experts/operators.cpp
     csrc/experts/probe.cpp csrc/experts/slices.cpp csrc/ops/routing.cpp
+    csrc/backends/portable/adam.cpp csrc/backends/portable/cross_entropy.cpp csrc/ops/adam.cpp
+    csrc/ops/cross_entropy.cpp csrc/loss/chunks.cpp csrc/loss/head.cpp csrc/loss/operator.cpp
     csrc/backends/held_product.cpp csrc/distributed/amax.cpp csrc/distributed/collectives.cpp)
 set(other_sources csrc/bindings.cpp csrc/backends/cpu/backend.cpp)
 Python_add_library(_C MODULE WITH_SOABI ${tensor_sources} ${other_sources})
@@ -74,6 +76,8 @@ if(TFP8_CUDA_ARCHITECTURES)
 
   add_library(kernels_cuda OBJECT ${TFP8_CUDA_KERNELS} ${TFP8_CUDA_HOST_SOURCES})
   target_compile_options(kernels_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-lineinfo>)
+  # The optimizer's state must have the same bits as on a CPU.
+  set_source_files_properties(csrc/backends/cuda/adam.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
   target_link_libraries(kernels_cuda PUBLIC options CUDA::cublasLt CUDA::cudart)
 
   target_sources(_C PRIVATE csrc/ops/cuda_runtime.cpp)

@@ -15,17 +15,17 @@ target_compile_options(options INTERFACE -std=c++20
 # A new format must not compile until every switch knows it.
 target_compile_options(options INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Werror=switch>)
 
-set(TFP8_CUDA_KERNELS cast.cu cast_aligned.cu cast_blocks.cu mx_restatement.cu norm.cu
-                      norm_backward.cu produce.cu residual.cu rotation.cu routing.cu
-                      row_scaling.cu transposition.cu update.cu)
+set(TFP8_CUDA_KERNELS adam.cu cast.cu cast_aligned.cu cast_blocks.cu cross_entropy.cu
+                      mx_restatement.cu norm.cu norm_backward.cu produce.cu residual.cu rotation.cu
+                      routing.cu row_scaling.cu transposition.cu update.cu)
 set(TFP8_CUDA_HOST_SOURCES backend.cpp product.cpp product_routes.cpp)
 list(TRANSFORM TFP8_CUDA_KERNELS PREPEND "${TFP8_SOURCES}/backends/cuda/")
 list(TRANSFORM TFP8_CUDA_HOST_SOURCES PREPEND "${TFP8_SOURCES}/backends/cuda/")
 
 # The CPU kernels for one instruction set. Further arguments are compiler options.
 function(add_cpu_kernels target isa)
-  set(sources cast.cpp cast_blocks.cpp kernels.cpp norm.cpp residual.cpp rotation.cpp
-              routing.cpp transposition.cpp)
+  set(sources adam.cpp cast.cpp cast_blocks.cpp cross_entropy.cpp kernels.cpp norm.cpp residual.cpp
+              rotation.cpp routing.cpp transposition.cpp)
   if(NOT isa STREQUAL "plain")
     list(APPEND sources few_rows.cpp product.cpp)
   endif()

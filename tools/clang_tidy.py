@@ -11,7 +11,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-WITH_TORCH = ("attention", "layers", "experts", "distributed", "ops", "backends", "portable")
+WITH_TORCH = (
+    "attention",
+    "layers",
+    "experts",
+    "distributed",
+    "loss",
+    "ops",
+    "backends",
+    "portable",
+)
 AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512bf16"]
 
 

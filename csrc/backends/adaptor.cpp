@@ -292,6 +292,27 @@ class Adaptor final : public Backend {
          static_cast<float>(residual.scale), pointer<float>(residual.row_scale), out.data_ptr()});
   }
 
+  void adam_step(const AdamRule& rule, at::ArrayRef<AdamTensors> parameters) const override {
+    std::vector<AdamTensor> views;
+    views.reserve(parameters.size());
+    for (const AdamTensors& each : parameters) {
+      views.push_back({pointer(each.weight), pointer(each.grad), pointer(each.first),
+                       pointer(each.second), pointer<uint8_t>(each.first_scales),
+                       pointer<uint8_t>(each.second_scales), pointer(each.extra),
+                       each.weight.size(0), each.weight.size(1), each.key, each.origin,
+                       each.row_stride});
+    }
+    kernels_->adam_step(rule, views);
+  }
+
+  void cross_entropy(const Tensor& losses, const LossTensors& loss) const override {
+    const Tensor& logits = loss.logits;
+    kernels_->cross_entropy({logits.data_ptr(), dtype_of(logits.scalar_type(), "logits"),
+                             logits.size(0), logits.size(1), logits.stride(0),
+                             pointer<int64_t>(loss.targets), pointer<float>(loss.class_weights),
+                             pointer<float>(loss.factors), loss.form, pointer<float>(losses)});
+  }
+
  private:
   Tensor column_sums(const Tensor& strips, int64_t cols, at::ScalarType dtype) const {
     Tensor sums = at::empty({cols}, strips.options().dtype(dtype));

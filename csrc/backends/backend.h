@@ -45,6 +45,18 @@ struct NormGradTensors {
   bool centered, zero_centered;
 };
 
+// As in AdamTensor. All are contiguous matrices, and those that the rule has no use for undefined.
+struct AdamTensors {
+  Tensor weight, grad, first, second, first_scales, second_scales, extra;
+  uint32_t key, origin, row_stride;
+};
+
+// As in CrossEntropy. All are contiguous but `logits`, which may have gaps between its rows.
+struct LossTensors {
+  Tensor logits, targets, class_weights, factors;
+  LossForm form;
+};
+
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -88,6 +100,9 @@ class Backend {
   virtual void rotate(const Tensor& out, const Tensor& input, const Tensor& cos, const Tensor& sin,
                       RotaryForm form) const = 0;
   virtual void add_residual(const Tensor& out, const ResidualTensors& residual) const = 0;
+
+  virtual void adam_step(const AdamRule& rule, at::ArrayRef<AdamTensors> parameters) const = 0;
+  virtual void cross_entropy(const Tensor& losses, const LossTensors& loss) const = 0;
 };
 
 // Ends a product: stores unpadded `sums` in `out`, with the bias if that is still to be added.

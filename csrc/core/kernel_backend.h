@@ -6,6 +6,8 @@
 #include <span>
 #include <string>
 
+#include "core/adam.h"
+#include "core/cross_entropy.h"
 #include "core/grid.h"
 #include "core/scale.h"
 #include "core/source.h"
@@ -261,6 +263,9 @@ class KernelBackend {
   virtual void norm_backward(const NormBackward& norm) const = 0;
   virtual void rotate(const Rotation& rotation) const = 0;
   virtual void add_residual(const Residual& residual) const = 0;
+
+  virtual void adam_step(const AdamRule& rule, std::span<const AdamTensor> tensors) const = 0;
+  virtual void cross_entropy(const CrossEntropy& loss) const = 0;
 };
 
 }  // namespace tfp8

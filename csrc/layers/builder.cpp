@@ -23,31 +23,36 @@ at::ScalarType autocast_dtype(const Tensor& input) {
 
 }  // namespace
 
+at::ScalarType product_dtype(const Tensor& input) {
+  const at::ScalarType autocast = autocast_dtype(input);
+  return autocast == c10::ScalarType::Undefined ? input.scalar_type() : autocast;
+}
+
+void check_parameter(const Tensor& parameter, const char* what, const Tensor& input) {
+  ops::check_device(parameter, what, input.device());
+  ops::check_floating(parameter, what);
+  TORCH_CHECK(parameter.scalar_type() == input.scalar_type() ||
+                  autocast_dtype(input) != c10::ScalarType::Undefined,
+              "input is ", c10::getDtypeNames(input.scalar_type()).first, " but ", what, " is ",
+              c10::getDtypeNames(parameter.scalar_type()).first,
+              ". Convert one of them, or use torch.autocast");
+}
+
 Linear decoded_linear(const ops::ProductArguments& product, const Tensor& input) {
   const auto& [fields, weight, bias, state, weight_cast, main_grad] = product;
-  const at::ScalarType autocast = autocast_dtype(input);
-  const bool mixed = autocast != c10::ScalarType::Undefined;
   const Plan plan = ops::decode_plan(fields);
   Linear linear{.plan = plan,
                 .state = ops::decode_state(state, plan),
                 .weights = ops::decode_weights(weight, weight_cast, plan),
                 .bias = {},
                 .main_grad = main_grad,
-                .dtype = mixed ? autocast : input.scalar_type()};
+                .dtype = product_dtype(input)};
   TORCH_CHECK_VALUE(bias.empty() || bias.size() == weight.size(), weight.size(),
                     " weights cannot share ", bias.size(), " biases");
 
-  const auto check_parameter = [&](const Tensor& parameter, const char* what) {
-    ops::check_device(parameter, what, input.device());
-    ops::check_floating(parameter, what);
-    TORCH_CHECK(mixed || parameter.scalar_type() == input.scalar_type(), "input is ",
-                c10::getDtypeNames(input.scalar_type()).first, " but ", what, " is ",
-                c10::getDtypeNames(parameter.scalar_type()).first,
-                ". Convert one of them, or use torch.autocast");
-  };
   for (size_t i = 0; i < weight.size(); ++i) {
-    if (linear.weights.store != WeightStore::Frozen) check_parameter(weight[i], "weight");
-    if (!bias.empty()) check_parameter(bias[i], "bias");
+    if (linear.weights.store != WeightStore::Frozen) check_parameter(weight[i], "weight", input);
+    if (!bias.empty()) check_parameter(bias[i], "bias", input);
   }
   return linear;
 }

@@ -5,6 +5,11 @@
 
 namespace tfp8::layers {
 
+// The input's own, or that of torch.autocast.
+at::ScalarType product_dtype(const Tensor& input);
+// Whether it can meet `input` in a product.
+void check_parameter(const Tensor& parameter, const char* what, const Tensor& input);
+
 // With everything but the weight's shape checked, and no bias yet.
 Linear decoded_linear(const ops::ProductArguments& product, const Tensor& input);
 

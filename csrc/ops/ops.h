@@ -71,4 +71,9 @@ Tensor add_residual(const Tensor& branch, const Tensor& skip, const Tensor& bias
                     const Tensor& mask, double scale, const Tensor& row_scale,
                     at::ScalarType dtype);
 
+// Each row's loss. With `factors`, the gradient of each row times its factor overwrites `logits`.
+// `class_weights` may be undefined too. Both are FP32, or FP64 for FP64 logits.
+Tensor cross_entropy_rows(const Tensor& logits, const Tensor& targets, const Tensor& class_weights,
+                          const Tensor& factors, const LossForm& form);
+
 }  // namespace tfp8::ops

@@ -7,6 +7,7 @@
 #include <simde/x86/avx512/cvts.h>
 #include <simde/x86/avx512/dpbf16.h>
 #include <simde/x86/avx512/fmadd.h>
+#include <simde/x86/avx512/sqrt.h>
 
 #include <cmath>
 #include <cstring>

@@ -234,6 +234,18 @@ class CpuBackend final : public KernelBackend {
              [&](int64_t row) { kernels_.add_residual_row(residual, row); });
   }
 
+  void adam_step(const AdamRule& rule, std::span<const AdamTensor> tensors) const override {
+    for (const AdamTensor& tensor : tensors) {
+      for_ranges(
+          tensor.rows * tensor.blocks_across(), kElementsPerThread / kMomentBlock,
+          [&](int64_t begin, int64_t end) { kernels_.adam_blocks(rule, tensor, begin, end); });
+    }
+  }
+
+  void cross_entropy(const CrossEntropy& loss) const override {
+    for_each(loss.rows, loss.cols, [&](int64_t row) { kernels_.cross_entropy_row(loss, row); });
+  }
+
  private:
   // Work for one thread does not go through the pool, nor into a std::function, which allocates.
   template <class Body>

@@ -56,24 +56,7 @@ TFP8_INLINE PairBytes finite_to_fp8(Floats even, Floats odd) {
   return to_bytes(as<Pairs>(code < largest ? code : largest) | ((top >> 15) & -128));
 }
 
-#if defined(TFP8_AVX512) || defined(TFP8_AVX2)
-
-// E5M2 is the top byte of an FP16. E4M3 fits in one too, 2^8 too small.
-template <Format format>
-TFP8_INLINE Floats load_fp8(const uint8_t* from) {
-  const Shorts bytes = load_bytes(from);
-  if constexpr (format == Format::E5M2) {
-    return from_half(bytes * 256);
-  } else {
-    static_assert(format == Format::E4M3);
-    // Only the NaN code carries into the top exponent bit, where it makes an FP16 NaN.
-    const Shorts shifted = bytes * 128;
-    const Shorts nan = ((shifted & 0x3F80) + 0x80) & 0x4000;
-    return from_half((shifted & -0x4080) | nan) * 256.0F;
-  }
-}
-
-#else
+#if !defined(TFP8_AVX512) && !defined(TFP8_AVX2)
 
 TFP8_INLINE Floats from_half(Shorts half) {
   const Ints bits = widen(half);
@@ -89,6 +72,21 @@ TFP8_INLINE Shorts to_half(Floats value) {
 }
 
 #endif
+
+// E5M2 is the top byte of an FP16. E4M3 fits in one too, 2^8 too small.
+template <Format format>
+TFP8_INLINE Floats load_fp8(const uint8_t* from) {
+  const Shorts bytes = load_bytes(from);
+  if constexpr (format == Format::E5M2) {
+    return from_half(bytes * 256);
+  } else {
+    static_assert(format == Format::E4M3);
+    // Only the NaN code carries into the top exponent bit, where it makes an FP16 NaN.
+    const Shorts shifted = bytes * 128;
+    const Shorts nan = ((shifted & 0x3F80) + 0x80) & 0x4000;
+    return from_half((shifted & -0x4080) | nan) * 256.0F;
+  }
+}
 
 TFP8_INLINE Shorts to_bfloat16(Floats value) {
   const auto bits = as<Words>(value);

@@ -19,6 +19,8 @@ const Kernels kKernels = {
     .add_residual_row = add_residual_row,
     .combine_token = combine_token,
     .dot_token = dot_token,
+    .adam_blocks = adam_blocks,
+    .cross_entropy_row = cross_entropy_row,
 #if defined(TFP8_AVX512) || defined(TFP8_AVX2)
     .product = product_kernel,
 #else

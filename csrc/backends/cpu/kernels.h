@@ -60,6 +60,9 @@ struct Kernels {
   void (*add_residual_row)(const Residual& residual, int64_t row);
   void (*combine_token)(const Routed& routed, const float* weights, int64_t token, void* out);
   void (*dot_token)(const Routed& routed, const void* tokens, int64_t token, float* out);
+  // Blocks [begin, end), counted along the rows.
+  void (*adam_blocks)(const AdamRule& rule, const AdamTensor& tensor, int64_t begin, int64_t end);
+  void (*cross_entropy_row)(const CrossEntropy& loss, int64_t row);
   const ProductKernel& (*product)(const Product& product);  // null where ATen's product is used
 };
 
@@ -77,6 +80,8 @@ void rotate_token(const Rotation& rotation, int64_t token);
 void add_residual_row(const Residual& residual, int64_t row);
 void combine_token(const Routed& routed, const float* weights, int64_t token, void* out);
 void dot_token(const Routed& routed, const void* tokens, int64_t token, float* out);
+void adam_blocks(const AdamRule& rule, const AdamTensor& tensor, int64_t begin, int64_t end);
+void cross_entropy_row(const CrossEntropy& loss, int64_t row);
 const ProductKernel& product_kernel(const Product& product);
 extern const ProductKernel kFewRows;
 extern const Kernels kKernels;

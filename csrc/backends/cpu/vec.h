@@ -61,6 +61,7 @@ TFP8_INLINE Floats splat(float value) { return value - Floats{}; }
 TFP8_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return as<Floats>(_mm512_fmadd_ps(as<__m512>(a), as<__m512>(b), as<__m512>(c)));
 }
+TFP8_INLINE Floats square_root(Floats x) { return as<Floats>(_mm512_sqrt_ps(as<__m512>(x))); }
 TFP8_INLINE Floats from_half(Shorts half) { return as<Floats>(_mm512_cvtph_ps(as<__m256i>(half))); }
 TFP8_INLINE Shorts to_half(Floats value) {
   return as<Shorts>(_mm512_cvtps_ph(as<__m512>(value), _MM_FROUND_TO_NEAREST_INT));
@@ -83,6 +84,7 @@ TFP8_INLINE Floats dot_pairs(Floats a, Floats b, Floats sum) {
 TFP8_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return as<Floats>(_mm256_fmadd_ps(as<__m256>(a), as<__m256>(b), as<__m256>(c)));
 }
+TFP8_INLINE Floats square_root(Floats x) { return as<Floats>(_mm256_sqrt_ps(as<__m256>(x))); }
 TFP8_INLINE Floats from_half(Shorts half) { return as<Floats>(_mm256_cvtph_ps(as<__m128i>(half))); }
 TFP8_INLINE Shorts to_half(Floats value) {
   return as<Shorts>(_mm256_cvtps_ph(as<__m256>(value), _MM_FROUND_TO_NEAREST_INT));
@@ -103,6 +105,10 @@ TFP8_INLINE Bytes to_bytes(Ints value) {
 #else
 
 TFP8_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+TFP8_INLINE Floats square_root(Floats x) {
+  return Floats{__builtin_sqrtf(x[0]), __builtin_sqrtf(x[1]), __builtin_sqrtf(x[2]),
+                __builtin_sqrtf(x[3])};
+}
 TFP8_INLINE Ints widen(Shorts value) { return __builtin_convertvector(value, Ints); }
 TFP8_INLINE Shorts load_bytes(const void* from) {
   return __builtin_convertvector(load<Bytes>(from), Shorts);
@@ -116,6 +122,12 @@ TFP8_INLINE Bytes to_bytes(Ints value) { return __builtin_convertvector(value, B
 TFP8_INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
 TFP8_INLINE Floats minimum(Floats a, Floats b) { return a < b ? a : b; }
 TFP8_INLINE Floats magnitude(Floats value) { return as<Floats>(as<Ints>(value) & 0x7FFFFFFF); }
+
+// 0, 1, 2 and so on.
+TFP8_INLINE Ints lane_numbers() {
+  static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(kNumbers);
+}
 
 // The low (which = 0) or high half of a vector.
 template <class Half, int which, class V>

@@ -110,6 +110,14 @@ class CudaBackend final : public KernelBackend {
     launch_residual(residual, runtime_.stream());
   }
 
+  void adam_step(const AdamRule& rule, std::span<const AdamTensor> tensors) const override {
+    launch_adam(rule, tensors, runtime_.stream());
+  }
+
+  void cross_entropy(const CrossEntropy& loss) const override {
+    launch_cross_entropy(loss, runtime_.stream());
+  }
+
  private:
   Runtime runtime_;
   Device device_;

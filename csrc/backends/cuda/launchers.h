@@ -32,6 +32,8 @@ void launch_rotation(const Rotation& rotation, cudaStream_t stream);
 void launch_residual(const Residual& residual, cudaStream_t stream);
 void launch_combination(const Routed& routed, const float* weights, void* out, cudaStream_t stream);
 void launch_row_dots(const Routed& routed, const void* tokens, float* out, cudaStream_t stream);
+void launch_adam(const AdamRule& rule, std::span<const AdamTensor> tensors, cudaStream_t stream);
+void launch_cross_entropy(const CrossEntropy& loss, cudaStream_t stream);
 
 // One operand of a product, and room for its MX form.
 struct MxOperand {

@@ -313,6 +313,14 @@ class PortableBackend final : public Backend {
     }
     out.copy_(skip.defined() ? value + skip : value);
   }
+
+  void adam_step(const AdamRule& rule, at::ArrayRef<AdamTensors> parameters) const override {
+    for (const AdamTensors& parameter : parameters) portable::adam_step(rule, parameter);
+  }
+
+  void cross_entropy(const Tensor& losses, const LossTensors& loss) const override {
+    portable::cross_entropy(losses, loss);
+  }
 };
 
 }  // namespace

@@ -40,4 +40,12 @@ Tensor block_scale_inv(const Operand& operand);
 // In FP32, padded.
 Tensor dequantize(const Operand& operand);
 
+void adam_step(const AdamRule& rule, const AdamTensors& parameter);
+// Between an FP32 matrix and its 8-bit form: codes, and a scale for each block. The top bits of
+// `noise`, an int64 word for each element, decide the rounding.
+std::tuple<Tensor, Tensor> encode_moment(const Tensor& values, const Tensor& noise, bool second);
+Tensor decode_moment(const Tensor& codes, const Tensor& scales, bool second);
+
+void cross_entropy(const Tensor& losses, const LossTensors& loss);
+
 }  // namespace tfp8::portable
