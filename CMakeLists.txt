@@ -29,7 +29,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_kernels(kernels_avx2 avx2 -DTFP8_AVX2 -mavx2 -mfma -mf16c)
   # GCC 12 takes the undefined operands in its own AVX-512 header for uninitialised ones.
   add_cpu_kernels(kernels_avx512 avx512 -DTFP8_AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl
-                  -mavx512bf16 -mfma -mf16c $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+                  -mavx512bf16 -mfma -mf16c $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>
+                  $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized>)
   list(APPEND kernels kernels_avx2 kernels_avx512)
   set_source_files_properties(csrc/backends/cpu/backend.cpp PROPERTIES COMPILE_DEFINITIONS TFP8_X86)
 endif()

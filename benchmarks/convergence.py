@@ -1,4 +1,4 @@
-"""Every recipe against the baseline, on paired seeds. docs/convergence.md shows the results.
+"""Recipes and optimizers against a baseline, on paired seeds. See docs/convergence.md.
 
     torchrun --nproc-per-node 2 benchmarks/convergence.py
 
@@ -12,12 +12,13 @@ import gc
 import json
 import os
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import study_models
+import study_optimizers
 import torch
 import torch.distributed as dist
 import transformers
@@ -54,6 +55,9 @@ class Study:
     batch: tuple[int, int]  # for each rank
     rate: float
     validation_batches: int
+    pretrained: bool = False
+    beta2: float = 0.95
+    of_optimizers: bool = False  # the variants are optimizers, for the same converted model
 
 
 def forgetful(guard: bool) -> te.Recipe:
@@ -71,13 +75,21 @@ STUDIES = {
         *(3, 200, (8, 64), 1e-3, 64),
     ),
     "experts": Study(COMMON | LOCAL, 3, 300, (16, 64), 1e-3, 32),
-    "fine-tuning": Study(COMMON | LOCAL | FINE | HALVES, 3, 20, (2, 128), 1e-4, 12),
+    "fine-tuning": Study(COMMON | LOCAL | FINE | HALVES, 3, 20, (2, 128), 1e-4, 12, True),
 }
+OPTIMIZERS: Variants = dict.fromkeys(study_optimizers.ROWS, te.Float8CurrentScaling())
+for beta2 in (0.95, 0.999):
+    STUDIES[f"optimizer-{beta2}"] = Study(
+        OPTIMIZERS, 5, 300, (16, 64), 1e-3, 32, False, beta2, True
+    )
+    STUDIES[f"optimizer-tuning-{beta2}"] = replace(
+        STUDIES["fine-tuning"], variants=OPTIMIZERS, beta2=beta2, of_optimizers=True
+    )
 
 
 def tokens_for(part: str, model: str) -> tuple[Tensor, Tensor]:
     text = read_text()
-    if part == "fine-tuning":
+    if STUDIES[part].pretrained:
         tokens = transformers.AutoTokenizer.from_pretrained(model)(text, verbose=False).input_ids
     else:
         tokens = list(text.encode())
@@ -86,7 +98,8 @@ def tokens_for(part: str, model: str) -> tuple[Tensor, Tensor]:
 
 
 def build(part: str, variant: str, seed: int, options: argparse.Namespace) -> Any:
-    if part == "fine-tuning":
+    study = STUDIES[part]
+    if study.pretrained:
         model = transformers.AutoModelForCausalLM.from_pretrained(
             options.model, dtype=torch.float32
         )
@@ -98,8 +111,10 @@ def build(part: str, variant: str, seed: int, options: argparse.Namespace) -> An
         study_models.add_stress(model)
     if variant.startswith("TransformerLayer"):
         study_models.use_transformer_layers(model)
-    if (recipe := STUDIES[part].variants[variant]) is not None:
-        te.convert(model, recipe, fp8_eval=False)
+    if study.of_optimizers:
+        study_optimizers.prepare_weights(model, variant)
+    if (recipe := study.variants[variant]) is not None:
+        te.convert(model, recipe, fp8_eval=False, fused_loss=study.of_optimizers)
     if part != "scratch":
         return model.to(options.device)
     return fsdp.FullyShardedDataParallel(
@@ -136,7 +151,7 @@ def run(
         starts = torch.linspace(0, len(data[1]) - length, torch.Size(shape).numel()).long()
         return statistics.mean(means([loss_at(data[1], at) for at in starts.view(shape)[rank]]))
 
-    optimizer = torch.optim.AdamW(model.parameters(), study.rate, (0.9, 0.95), fused=True)
+    optimizer = study_optimizers.optimizer_for(model, variant, study.rate, study.beta2, seed)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min(1, (step + 1) / (0.1 * steps)) * (1 - step / steps)
     )
@@ -156,6 +171,8 @@ def run(
         curve.append(loss.detach())
 
     model.eval()
+    if study.of_optimizers:
+        model.float()  # so that only the weights' values differ between the rows
     high = in_fp8 = validate()
     if study.variants[variant] is not None:
         with te.fp8_autocast():
@@ -169,7 +186,7 @@ def table(results: dict[str, list[dict[str, Any]]]) -> str:
         each = [ours[key] / stock["high"] - 1 for ours, stock in pairs]
         return f"{statistics.mean(each):+.2%} ({min(each):+.2%} to {max(each):+.2%})"
 
-    lines = ["| Recipe | Validation loss | Gap | Gap, evaluated in FP8 |", "|---|---|---|---|"]
+    lines = ["| Variant | Validation loss | Gap | Gap, evaluated in FP8 |", "|---|---|---|---|"]
     for variant, runs in results.items():
         losses = [one["high"] for one in runs]
         cells = [f"{statistics.mean(losses):.4f}", gaps(runs, "high"), gaps(runs, "fp8")]

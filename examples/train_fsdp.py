@@ -4,7 +4,8 @@
 
 With no arguments nothing is downloaded: a small Llama learns the help text that ships with Python.
 `--model HuggingFaceTB/SmolLM2-135M` fine-tunes that model instead, and `--experts 8` trains a small
-mixture of experts. Blocks are fused where they can be. The run fails if a weight that trains in the
+mixture of experts. Blocks are fused where they can be. `--six-bytes --fused-loss`, and perhaps
+`--step-in-backward`, take the least memory. The run fails if a weight that trains in the
 unconverted model does not move in FP8.
 """
 
@@ -55,6 +56,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--fsdp", type=int, choices=(1, 2), default=2, help="1: FULL_SHARD, 2: fully_shard")
     add("--fp8-all-gather", action="store_true", help="FSDP2 sends the weights as FP8")
     add("--no-fuse", dest="fuse", action="store_false", help="swap only the linear layers")
+    add("--six-bytes", action="store_true", help="BF16 weights and te.optim.AdamW's 8-bit state")
+    add("--step-in-backward", action="store_true", help="free each gradient at once; no clipping")
+    add("--fused-loss", action="store_true", help="never hold all the logits")
     add("--steps", type=positive, help="default: 200, or 20 with --model")
     add(
         "--batch-size",
@@ -79,6 +83,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--experts is for the small new model, and contradicts --model")
     if options.fp8_all_gather and options.fsdp == 1:
         parser.error("--fp8-all-gather needs --fsdp 2")
+    if options.step_in_backward and (options.fsdp == 1 or not options.six_bytes):
+        parser.error("--step-in-backward needs --six-bytes and --fsdp 2")
     return options
 
 
@@ -151,7 +157,7 @@ def build_model(options: argparse.Namespace) -> Any:
 
 
 def shard(model: Any, version: int, device: torch.device, dtype: torch.dtype) -> Any:
-    """One FSDP unit for each block. Master weights stay in FP32."""
+    """One FSDP unit for each block. The shards keep the model's dtype."""
     blocks = [m for m in model.modules() if type(m).__name__ in (model._no_split_modules or ())]
     if version == 1:
         return fsdp.FullyShardedDataParallel(
@@ -167,6 +173,15 @@ def shard(model: Any, version: int, device: torch.device, dtype: torch.dtype) ->
     for unit in (*blocks, model):
         fsdp.fully_shard(unit, mesh=mesh, mp_policy=policy)
     return model
+
+
+def build_optimizer(model: Any, options: argparse.Namespace, ours: bool) -> torch.optim.Optimizer:
+    # Decay would move even a weight whose gradient is zero.
+    settings: dict[str, Any] = {"betas": (0.9, 0.95), "weight_decay": 0}
+    if ours:
+        early = options.step_in_backward
+        return te.optim.AdamW(model.parameters(), step_in_backward=early, **settings)
+    return torch.optim.AdamW(model.parameters(), **settings)
 
 
 def trainable_shards(model: Any) -> dict[str, Tensor]:
@@ -209,8 +224,7 @@ class Run:
         self, name: str, model: Any, options: argparse.Namespace, device: torch.device
     ) -> None:
         self.name, self.model, self.options, self.device = name, model, options, device
-        # Decay would move even a weight whose gradient is zero.
-        self.optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0)
+        self.optimizer = build_optimizer(model, options, name == "FP8" and options.six_bytes)
         self.initial = {k: v.to("cpu", copy=True) for k, v in trainable_shards(model).items()}
         self.losses: list[float] = []
         self.folder: Path = options.output / f"checkpoints-{name.lower()}"
@@ -241,7 +255,7 @@ class Run:
             loss.backward()
             if options.fsdp == 1:
                 self.model.clip_grad_norm_(1.0)
-            else:
+            elif not options.step_in_backward:
                 torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
             self.optimizer.step()  # also reduces amax over the ranks and updates the scales
             self.optimizer.zero_grad()
@@ -355,6 +369,10 @@ def main() -> None:
             most := getattr(model.config, "max_position_embeddings", 1e9)
         ):
             fail(f"--sequence-length is {options.sequence_length}, but the model takes {most}")
+        narrow = name == "FP8" and options.six_bytes
+        if narrow:
+            for weight in model.parameters():  # model.bfloat16() would round the rotary angles too
+                weight.data = weight.data.bfloat16()
         if name == "FP8":
             te.convert(
                 model,
@@ -362,9 +380,11 @@ def main() -> None:
                 fp8_group=dist.group.WORLD,
                 fuse=options.fuse,
                 fp8_all_gather=options.fp8_all_gather,
+                fused_loss=options.fused_loss,
             )
             say(te.summary(model))  # also says which blocks are fused
-        run = Run(name, shard(model, options.fsdp, device, dtype), options, device)
+        model = shard(model, options.fsdp, device, torch.bfloat16 if narrow else dtype)
+        run = Run(name, model, options, device)
         if options.resume:
             run.resume()
         run.train(training)

@@ -2,7 +2,7 @@
 
 import sys as _sys
 
-from transformer_fp8 import _integrations, _stored, distributed, recipe, testing  # noqa: F401
+from transformer_fp8 import _integrations, _stored, distributed, optim, recipe, testing  # noqa: F401
 from transformer_fp8._attention.cache import InferenceParams
 from transformer_fp8._attention.choice import AttentionKernel
 from transformer_fp8._attention.packing import pack, unpack
@@ -22,6 +22,7 @@ from transformer_fp8._modules.attention import DotProductAttention
 from transformer_fp8._modules.fused import LayerNormLinear, LayerNormMLP
 from transformer_fp8._modules.grouped_linear import GroupedLinear
 from transformer_fp8._modules.linear import Linear
+from transformer_fp8._modules.loss import linear_cross_entropy
 from transformer_fp8._modules.multihead import MultiheadAttention
 from transformer_fp8._modules.norm import LayerNorm, RMSNorm
 from transformer_fp8._modules.padding import Fp8Padding, Fp8Unpadding
@@ -83,12 +84,14 @@ __all__ = [
     "freeze",
     "from_pretrained",
     "is_fp8_available",
+    "linear_cross_entropy",
     "moe_permute",
     "moe_permute_and_pad_with_probs",
     "moe_permute_with_probs",
     "moe_sort_chunks_by_index",
     "moe_sort_chunks_by_index_with_probs",
     "moe_unpermute",
+    "optim",
     "pack",
     "quantize",
     "quantized_model_init",

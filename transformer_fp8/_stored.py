@@ -26,6 +26,7 @@ from transformer_fp8._integrations.fusion.choice import FusedChoice
 from transformer_fp8._integrations.fusion.mlp import FusedFeedForward, FusedMLP
 from transformer_fp8._integrations.fusion.norm import FusedNorm
 from transformer_fp8._integrations.fusion.version_1 import FusedBlock
+from transformer_fp8._integrations.loss.model import FusedLoss
 from transformer_fp8._integrations.pretrained import SavesValues, warn_if_saved_by_parent
 from transformer_fp8._modules.fused import te_init
 from transformer_fp8._modules.multihead import _L2Normalization
@@ -43,6 +44,7 @@ _KEPT = (
     FusedBranches,
     FusedChoice,
     FusedFeedForward,
+    FusedLoss,
     FusedMLP,
     FusedNorm,
     LayerReport,

@@ -14,7 +14,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from transformer_fp8._cli import attention_checks, expert_checks, frozen_checks, kernel_checks
+from transformer_fp8._cli import (
+    attention_checks,
+    expert_checks,
+    frozen_checks,
+    kernel_checks,
+    memory_checks,
+)
 from transformer_fp8._cli.device import add_device_option, facts
 from transformer_fp8._cli.kernel_checks import Outcome
 from transformer_fp8._core.extension import native
@@ -74,6 +80,7 @@ def _checks(
         yield "first-use probe", lambda: (int(not probe_passed), 0)
         yield from kernel_checks.all_checks()
         yield from frozen_checks.all_checks()
+        yield from memory_checks.all_checks()
         yield from expert_checks.all_checks(device)
     if part != "kernels":
         yield from attention_checks.all_checks(device)

@@ -107,7 +107,7 @@ def _and_portable(call: Callable[[], Any]) -> tuple[Any, Any]:
         native.use_mode(native.Mode.NATIVE)
 
 
-def _differences(call: Callable[[], tuple[Tensor, ...]]) -> int:
+def differences(call: Callable[[], tuple[Tensor, ...]]) -> int:
     return sum(int((a != b).sum()) for a, b in zip(*_and_portable(call), strict=True))
 
 
@@ -151,14 +151,14 @@ def _cast(dtype: torch.dtype) -> Outcome:
         (ScaleSource.HINTED, 512),
     )
     inputs = [torch.randn(shape).to(dtype) for shape in _SHAPES]
-    return sum(_differences(partial(cast, values, *case)) for values in inputs for case in cases), 0
+    return sum(differences(partial(cast, values, *case)) for values in inputs for case in cases), 0
 
 
 def _side_by_side(dtype: torch.dtype) -> Outcome:
     parts = [torch.randn(131, width).to(dtype) for width in (144, 48, 80)]
     beside = (Producer.IDENTITY, 0, False, False, True)
     cast = partial(ops.cast, parts, codec.rule(CastSpec(E5M2)), transposed=True, producer=beside)
-    return _differences(cast), 0
+    return differences(cast), 0
 
 
 def _transposition() -> Outcome:
@@ -352,7 +352,7 @@ def _update() -> Outcome:
             ops.update_scales(state, 40, E4M3, E5M2, 1, False)
         return (state,)
 
-    return _differences(steps), 0
+    return differences(steps), 0
 
 
 def _linear(recipe: Recipe, scales: str) -> Outcome:

@@ -21,7 +21,7 @@ def combined(stock: Any, ours: type) -> type:
         return ours
 
     def reduce(self: nn.Module, _protocol: int) -> tuple[Any, ...]:
-        return _blank, (stock, ours), self.__getstate__()
+        return _blank, (*_ingredients(stock), ours), self.__getstate__()
 
     namespace: dict[str, Any] = {"__reduce_ex__": reduce}
     if issubclass(ours, nn.Module):
@@ -46,8 +46,21 @@ def _with_signature_of(stock: Any, ours: Any) -> Any:
     return forward
 
 
-def _blank(stock: type, ours: type) -> object:
-    return object.__new__(combined(stock, ours))
+def _is_mixed(kind: type) -> bool:
+    """Whether `combined` made it by putting a mixin in front."""
+    return "_fp8_stock" in vars(kind)
+
+
+def _ingredients(kind: type) -> tuple[type, ...]:
+    """The stock class and then its mixins, all of which a pickle can name."""
+    if not _is_mixed(kind):
+        return (kind,)
+    mixin, stock = kind.__bases__
+    return (*_ingredients(stock), mixin)
+
+
+def _blank(stock: type, *ours: type) -> object:
+    return object.__new__(functools.reduce(combined, ours, stock))
 
 
 def without(current: type, ours: type, stock: type) -> type:
@@ -56,12 +69,21 @@ def without(current: type, ours: type, stock: type) -> type:
         return stock
     if not issubclass(current, ours):
         return current
+    if _is_mixed(current):
+        mixin, behind = current.__bases__
+        return combined(without(behind, ours, stock), mixin)
     bases = tuple(without(base, ours, stock) for base in current.__bases__)
     namespace = dict(vars(current))
     # Hugging Face gives every subclass of a layer a wrapper around the forward that it inherited.
     if hasattr(namespace.get("forward"), "__wrapped__"):
         del namespace["forward"]
     return type(current.__name__, bases, namespace)
+
+
+def remove_mixin(module: nn.Module, mixin: type) -> None:
+    current: Any = type(module)
+    mixed = next(kind for kind in current.__mro__ if _is_mixed(kind) and mixin in kind.__bases__)
+    set_class(module, without(current, mixed, mixed._fp8_stock))
 
 
 def _wrapped_forwards(module: nn.Module) -> Iterator[types.CellType]:

@@ -12,6 +12,7 @@ from transformer_fp8._convert import adoption, gathering, record, selection
 from transformer_fp8._convert.integration import integrations
 from transformer_fp8._convert.summary import summary
 from transformer_fp8._convert.swap import restore, swap
+from transformer_fp8._core.checks import check_choice
 from transformer_fp8._core.groups import group_name
 from transformer_fp8._core.specs import Grain
 from transformer_fp8._core.warnings import warn
@@ -41,6 +42,7 @@ def convert(
     fp8_eval: bool = True,
     fuse: bool = True,
     fp8_all_gather: bool = False,
+    fused_loss: bool = False,
 ) -> Model:
     """Makes `model`'s linear layers and experts run in FP8, in place, and returns it.
 
@@ -55,12 +57,17 @@ def convert(
     linear layers.
     `fp8_all_gather=True`, before the first forward pass, makes FSDP2 send the weights as FP8,
     all but those of experts.
+    `fused_loss=True` makes a Hugging Face causal model that is training, and is given labels, take
+    its loss with `linear_cross_entropy`. Its logits are then computed only if they are read.
 
     Layers that transformers has loaded in FP8 become frozen ones around the same bytes, and the
     layers that were published wide beside them are left alone.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"convert takes an nn.Module, not {model!r}")
+    check_choice("fused_loss", fused_loss, (False, True))
+    for integration in integrations if fused_loss else ():
+        integration.check_fused_loss(model)
     group = group_name(fp8_group)
     layers = list(selection.linear_layers(model))
     asked = _asked_recipes(recipe, layers)
@@ -95,6 +102,7 @@ def convert(
     record.update(model, fuse_asked=fuse, root=record.Root(model))
     for integration in integrations:
         integration.converted(model, fuse, fp8_eval)
+        integration.set_fused_loss(model, fused_loss)
 
     by_choice = skipped or any(reason is record.LEFT_WIDE for _, _, reason in layers)
     if not by_choice and (share := summary(model).fp8_share) < _FEW_WEIGHTS:

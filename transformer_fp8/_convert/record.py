@@ -49,7 +49,7 @@ class Record:
     # On the model.
     fuse_asked: bool = False
     root: Root | None = None
-    unguarded: Any = None  # the class of a frozen Hugging Face model
+    unguarded: Any = None  # unused, but older pickles of frozen models set it
 
 
 _NOTHING = Record()

@@ -62,6 +62,13 @@ def for_experts(plan: Plan, activations: Grain, weight: Grain) -> Plan:
     return encoded(Plan(input, weights, input, forward, input_grad, weight_grad))
 
 
+def head_plan(plan: Plan) -> tuple[int, ...]:
+    """The `plan` of `linear_cross_entropy`. Beside the target's entry, E4M3 would round most
+    probabilities to zero, so the gradient is always E5M2."""
+    wide_range = plan._replace(grad_output=plan.grad_output._replace(format=Fp8Format.E5M2))
+    return (*encoded(wide_range).encoded, int(Recording.OFF), 0)
+
+
 def group_ends(routing: list[Tensor]) -> Tensor:
     """Where each expert's rows end."""
     return routing[_ENDS]

@@ -214,6 +214,12 @@ def is_watched(
     )
 
 
+def has_output_hooks(module: nn.Module, harmless: int) -> bool:
+    """Whether any hook, but for so many forward ones, sees its output or that one's gradient."""
+    backward = module._backward_hooks or module._backward_pre_hooks
+    return len(module._forward_hooks) > harmless or bool(backward)
+
+
 def has_global_hooks() -> bool:
     return bool(
         torch_module._global_forward_hooks
@@ -252,6 +258,16 @@ def flattened_modules(parameter: Tensor) -> list[nn.Module]:
     return [info.module for info in getattr(parameter, "_param_infos", ())]
 
 
+def is_flattened(parameter: Tensor) -> bool:
+    """Whether it is one of FSDP1's flat parameters, or a view of one."""
+    return getattr(parameter, "_fsdp_flattened", False)
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Whether `DataParallel` made it."""
+    return getattr(module, "_is_replica", False)
+
+
 def is_dtensor(tensor: object) -> bool:
     return hasattr(tensor, "placements")
 
@@ -261,12 +277,18 @@ def local_tensor(tensor: Any) -> Any:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def with_local_tensor(tensor: Any, local: Tensor) -> Tensor:
-    """`local` in the place of `local_tensor(tensor)`, in a new DTensor if that was one."""
+def with_local_tensor(tensor: Any, local: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
+    """`local` in the place of `local_tensor(tensor)`, in a new DTensor if that was one.
+
+    `shape` is that of the whole, if it is not `tensor`'s.
+    """
     if not is_dtensor(tensor):
         return local
     # Not from_local, which moves it to the mesh's device: FSDP may keep it on the host.
     meta = tensor._spec.tensor_meta._replace(dtype=local.dtype)
+    if shape is not None:
+        whole = torch.empty(shape, device="meta")
+        meta = meta._replace(shape=whole.shape, stride=whole.stride())
     spec = dataclasses.replace(tensor._spec, tensor_meta=meta)
     dtensor: Tensor = type(tensor)(local, spec, requires_grad=False)
     return dtensor

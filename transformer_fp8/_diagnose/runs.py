@@ -17,6 +17,7 @@ from transformer_fp8._core.models import plain_name
 from transformer_fp8._core.torch_internals import in_backward, outside_dispatch_modes, pytree
 from transformer_fp8._diagnose import experts
 from transformer_fp8._integrations.fusion.base import Fused
+from transformer_fp8._integrations.loss import model as fused_loss
 from transformer_fp8._modules.base import Fp8Module
 from transformer_fp8._precision import regions
 from transformer_fp8._precision.switch import Switch
@@ -89,6 +90,7 @@ def unchanged(model: nn.Module) -> Iterator[list[torch.device]]:
                 stack.enter_context(layer._precision.preserved())
             for switch in switches(model):
                 stack.enter_context(switch.preserved())
+            stack.enter_context(fused_loss.suspended(model))
             yield devices
     finally:
         for layer in accumulating:

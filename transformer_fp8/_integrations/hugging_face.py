@@ -10,6 +10,7 @@ from transformer_fp8._convert.integration import ExpertStacks, Published
 from transformer_fp8._integrations import experts, fp32_modules, pretrained
 from transformer_fp8._integrations.checkpoints import loaded
 from transformer_fp8._integrations.fusion import apply
+from transformer_fp8._integrations.loss import model as loss
 from transformer_fp8._modules.base import Fp8Module
 
 
@@ -46,12 +47,22 @@ class HuggingFace:
         else:
             apply.unfuse(model)
 
+    def check_fused_loss(self, model: nn.Module) -> None:
+        loss.check(model)
+
+    def set_fused_loss(self, model: nn.Module, wanted: bool) -> None:
+        if wanted:
+            loss.fuse(model)
+        else:
+            loss.unfuse(model)
+
     def frozen(self, model: nn.Module) -> None:
         pretrained.guard(model)
 
     def reverting(self, model: nn.Module) -> None:
         apply.unfuse(model)
         pretrained.unguard(model)
+        loss.unfuse(model)
 
     def describe(self, model: nn.Module) -> list[str]:
-        return apply.describe(model)
+        return apply.describe(model) + loss.describe(model)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from transformer_fp8._convert import classes, record
+from transformer_fp8._convert import classes
 from transformer_fp8._core.models import model_of, plain_name
 from transformer_fp8._core.torch_internals import state_dict_pre_hooks
 from transformer_fp8._core.warnings import warn_once
@@ -47,27 +47,26 @@ def _widened(model: nn.Module, state_dict: dict[str, Tensor]) -> dict[str, Tenso
     return state_dict
 
 
-def _is_pretrained(module: nn.Module) -> bool:
+def is_pretrained(module: nn.Module) -> bool:
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
     return base is not None and isinstance(module, base)
 
 
 def guard(frozen: nn.Module) -> None:
     model = model_of(frozen)
-    for module in filter(_is_pretrained, model.modules()):
+    for module in filter(is_pretrained, model.modules()):
         if not isinstance(module, SavesValues):
             stock: Any = type(module)
-            record.update(module, unguarded=stock)
             classes.set_class(module, classes.combined(stock, SavesValues))
     if _may_be_part_of_a_pretrained_model(model) and not _warning_hooks(model):
         model.register_state_dict_pre_hook(warn_if_saved_by_parent)
 
 
 def _may_be_part_of_a_pretrained_model(model: Any) -> bool:
-    if _is_pretrained(model):
+    if is_pretrained(model):
         return model.base_model is model
     members = list(model.modules())
-    return not any(map(_is_pretrained, members)) and any(
+    return not any(map(is_pretrained, members)) and any(
         cls.__module__.startswith("transformers.models.")
         for member in members
         for cls in type(member).__mro__
@@ -77,7 +76,7 @@ def _may_be_part_of_a_pretrained_model(model: Any) -> bool:
 def warn_if_saved_by_parent(module: Any, prefix: str, keep_vars: bool) -> None:
     """A module cannot see its parents, so this is all that we can do for theirs."""
     place = plain_name(prefix.removesuffix("."))
-    in_parent = place == module.base_model_prefix if _is_pretrained(module) else bool(place)
+    in_parent = place == module.base_model_prefix if is_pretrained(module) else bool(place)
     if in_parent and not _is_guarded_from_above(module):
         warn_once(
             f"only '{place}' was given to freeze, so the whole model's save_pretrained would write "
@@ -99,9 +98,7 @@ def _warning_hooks(module: nn.Module) -> list[int]:
 
 def unguard(model: nn.Module) -> None:
     for module in model.modules():
-        if (stock := record.of(module).unguarded) is not None:
-            record.update(module, unguarded=None)
-            guarded = classes.combined(stock, SavesValues)
-            classes.set_class(module, classes.without(type(module), guarded, stock))
+        if isinstance(module, SavesValues):
+            classes.remove_mixin(module, SavesValues)
         for key in _warning_hooks(module):
             del state_dict_pre_hooks(module)[key]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
@@ -75,6 +75,11 @@ def track_optimizer(optimizer: Optimizer) -> None:
     for parameter, cut in _split_parameters(optimizer):
         state = optimizer.state.get(parameter, {})
         state.update({key: part_from(value, parameter, cut, key) for key, value in state.items()})
+
+
+def split_parameters(optimizer: Optimizer) -> Container[int]:
+    """The ids of those whose state its state dicts rewrite."""
+    return _owners.get(optimizer, {})
 
 
 def _split_parameters(optimizer: Optimizer) -> Iterator[tuple[Tensor, Cut]]:

@@ -1,0 +1,1 @@
+"""The optimizer. Its arithmetic is in csrc/core/adam.h."""

@@ -1,0 +1,194 @@
+"""`AdamW`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from transformer_fp8._core.steps import parameters_of
+from transformer_fp8._optim import in_backward, layout, options
+from transformer_fp8._optim import state as states
+from transformer_fp8._optim.update import Work, update
+from transformer_fp8._parallel import optimizers as parallel
+
+Group = dict[str, Any]
+
+
+class AdamW(Optimizer):
+    """`torch.optim.AdamW` in one fused pass, with 8-bit moments and no master weights.
+
+    `state` is "fp8", "bf16" or "fp32". Vectors, and matrices under 32 wide, always have FP32
+    moments. BF16 weights are rounded stochastically, or with `remainders=True` keep the rest of an
+    FP32's bits, for two more bytes each. FP16 weights have an FP32 copy. `seed` chooses the random
+    bits, and must be the same on all ranks.
+
+    `step_in_backward=True` steps each parameter as soon as it has its gradient, and frees that.
+    Still call `step()` after each backward pass. Clipping, accumulation, `GradScaler`, DDP and
+    FSDP1 then raise an error.
+
+    Each of these may differ between parameter groups. The other arguments are torch's. Every step
+    is fused and takes many tensors at once, so `foreach` and `fused` have nothing to choose.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        state: str = "fp8",
+        remainders: bool = False,
+        step_in_backward: bool = False,
+        seed: int = 0,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        options.refuse_unimplemented(
+            {"amsgrad": amsgrad, "capturable": capturable, "differentiable": differentiable}
+        )
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "maximize": maximize,
+            "state": state,
+            "remainders": remainders,
+            "step_in_backward": step_in_backward,
+            "seed": seed,
+            "state_version": states.VERSION,
+            **self._variant(),
+        }
+        options.check(defaults)
+        self._forget_parameters()
+        super().__init__(params, defaults)
+        self.register_state_dict_post_hook(_with_savable_state)
+
+    def _variant(self) -> Group:
+        return {"decoupled_weight_decay": True, "bias_correction": True}
+
+    def _forget_parameters(self) -> None:
+        self._places: dict[Tensor, layout.Place] = {}
+        # For those that step inside backward: the number of each one's group, and its own.
+        self._watched: dict[Tensor, tuple[int, int]] = {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        is_copy = not hasattr(self, "_places")  # loading a state dict comes here too
+        super().__setstate__(state)
+        if is_copy:
+            self._forget_parameters()
+            self.register_state_dict_post_hook(_with_savable_state)
+            self._watch()
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict):
+            options.check({**self.defaults, **param_group})
+        super().add_param_group(param_group)
+        self._watch()
+
+    @torch.compiler.disable
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        # All is checked and allocated before any weight moves.
+        work: list[list[Work]] = [[] for _ in self.param_groups]
+        for index, number, parameter in self._numbered():
+            if in_backward.is_used(parameter.grad):
+                parameter.grad = None
+            elif (gradient := self._gradient_of(parameter)) is not None:
+                work[index].append(self._work(index, number, parameter, gradient))
+        with torch.no_grad():
+            for group, each in zip(self.param_groups, work, strict=True):
+                update(each, group)
+        # Parameters may have been unfrozen, or swapped for sharded ones.
+        self._watch()
+        return loss
+
+    def _gradient_of(self, parameter: Tensor) -> Tensor | None:
+        return parameter.grad
+
+    def _numbered(self) -> Iterator[tuple[int, int, Tensor]]:
+        """Each parameter, after the number of its group and its own."""
+        number = 0
+        for index, group in enumerate(self.param_groups):
+            for parameter in group["params"]:
+                yield index, number, parameter
+                number += 1
+
+    def _work(self, index: int, number: int, parameter: Tensor, gradient: Tensor) -> Work:
+        if gradient.layout != torch.strided:
+            raise NotImplementedError(f"a gradient must be dense, not {gradient.layout}")
+        form = states.form_of(parameter, self.param_groups[index])
+        state = self.state.get(parameter, {})
+        if not form.describes(state):
+            state = self.state[parameter] = states.fitted(state, parameter, form)
+        if parameter not in self._places:
+            self._places[parameter] = layout.place_of(parameter)
+        return Work(parameter, gradient, state, form, number, self._places[parameter])
+
+    def _watch(self) -> None:
+        earlier, self._watched = self._watched, {}
+        for index, number, parameter in self._numbered():
+            if self.param_groups[index]["step_in_backward"] and parameter.requires_grad:
+                if parameter not in earlier:
+                    in_backward.watch(parameter, self._step_one)
+                self._watched[parameter] = index, number
+
+    @torch.no_grad()
+    def _step_one(self, parameter: Tensor) -> bool:
+        """Returns False if it is no longer to be stepped inside backward."""
+        if parameter not in self._watched or parameter.grad is None:
+            return False
+        index, number = self._watched[parameter]
+        update([self._work(index, number, parameter, parameter.grad)], self.param_groups[index])
+        return True
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes its own state in any form, `torch.optim.AdamW`'s, and Transformer Engine's."""
+        loaded: dict[Tensor, states.State] = {}
+
+        # torch would cast every tensor to its parameter's dtype, so the state goes round it.
+        def take_out(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            sizes = [
+                [len(g["params"]) for g in x] for x in (self.param_groups, saved["param_groups"])
+            ]
+            if sizes[0] != sizes[1]:
+                raise ValueError(f"the state has groups of {sizes[1]} parameters, not {sizes[0]}")
+            groups = []
+            for own, theirs in zip(self.param_groups, saved["param_groups"], strict=True):
+                groups.append(options.loaded(own, theirs))
+                for parameter, key in zip(own["params"], theirs["params"], strict=True):
+                    if entry := saved["state"].get(key):
+                        entry = {"step": theirs.get("step", 0), **entry}
+                        form = states.form_of(parameter, own)
+                        loaded[parameter] = states.fitted(entry, parameter, form)
+            return {**saved, "state": {}, "param_groups": groups}
+
+        parallel.track_optimizer(self)
+        with (
+            self.register_load_state_dict_pre_hook(take_out),
+            self.register_load_state_dict_post_hook(lambda _: self.state.update(loaded), True),
+        ):
+            super().load_state_dict(state_dict)
+
+
+def _with_savable_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    keys = [key for group in saved["param_groups"] for key in group["params"]]
+    split = parallel.split_parameters(optimizer)
+    state = dict(saved["state"])
+    for key, parameter in zip(keys, parameters_of(optimizer), strict=True):
+        if key in state:
+            state[key] = states.for_saving(state[key], parameter, id(parameter) in split)
+    return {**saved, "state": state}
