@@ -102,8 +102,8 @@ struct AdamMath {
   using Int = typename Lanes::Int;
   using Word = typename Lanes::Word;
 
-  struct Element {
-    Real weight, first, second;
+  struct Pair {
+    Real first, second;
   };
 
   template <class To, class From>
@@ -114,14 +114,19 @@ struct AdamMath {
     return to;
   }
 
-  // In the order of torch.optim.AdamW. The weight sees the moments before they are rounded.
-  static TFP8_INLINE Element advanced(const AdamRule& rule, Element old, Real grad) {
+  // Both follow the order of torch.optim.AdamW. `weight` is read only for a penalty.
+  static TFP8_INLINE Pair next_moments(const AdamRule& rule, Pair old, Real grad, Real weight) {
     grad = grad * rule.grad_sign;
-    if (rule.penalty != 0) grad = grad + old.weight * rule.penalty;
-    const Real first = old.first + (grad - old.first) * rule.first_rate;
-    const Real second = old.second * rule.beta2 + grad * rule.second_rate * grad;
-    const Real direction = first / (Lanes::root(second) * rule.root_correction + rule.eps);
-    return {old.weight * rule.keep - direction * rule.step_size, first, second};
+    if (rule.penalty != 0) grad = grad + weight * rule.penalty;
+    return {old.first + (grad - old.first) * rule.first_rate,
+            old.second * rule.beta2 + grad * rule.second_rate * grad};
+  }
+  // From the moments before they are rounded.
+  static TFP8_INLINE Real direction(const AdamRule& rule, Pair moments) {
+    return moments.first / (Lanes::root(moments.second) * rule.root_correction + rule.eps);
+  }
+  static TFP8_INLINE Real next_weight(const AdamRule& rule, Real weight, Real direction) {
+    return weight * rule.keep - direction * rule.step_size;
   }
 
   // A permutation of the counter, so over the keys each element's bits are exactly uniform. The
@@ -164,31 +169,41 @@ struct AdamMath {
   static TFP8_INLINE float power_of(uint32_t scale) { return bits<float>(scale << 23); }
   static TFP8_INLINE float inverse_of(uint32_t scale) { return power_of(254 - scale); }
 
+  static TFP8_INLINE Int higher(Int a, Int b) { return a > b ? a : b; }
+
   // Rounds up with the probability of the fraction. A subnormal of the format is first moved into
   // the binade below the normal ones, where its code is the FP32's top bits too.
-  static TFP8_INLINE Int magnitude_code(Real value, float inverse, Word noise,
+  static TFP8_INLINE Int magnitude_code(Real magnitude, float inverse, Word noise,
                                         MomentFormat format) {
     const int below_normals = 127 - format.exponent_bias;
-    const Real scaled = bits<Real>(magnitude_bits(value)) * inverse;
+    const Real scaled = magnitude * inverse;
     const Real moved = scaled * 0.5F + power_of(below_normals);
-    const Word sum =
-        bits<Word>(moved > scaled ? moved : scaled) + (noise >> (32 - kDroppedMomentBits));
+    const Word sum = bits<Word>(higher(bits<Int>(moved), bits<Int>(scaled))) +
+                     (noise >> (32 - kDroppedMomentBits));
     return bits<Int>(sum >> kDroppedMomentBits) - (below_normals << 3);
   }
 
+  // `all_finite` is the caller's promise, which saves the test.
+  template <bool all_finite = false>
   static TFP8_INLINE Int first_code(Real value, float inverse, Word noise) {
     constexpr MomentFormat kFormat = first_moment_format();
-    const Int code = magnitude_code(value, inverse, first_moment_noise(noise), kFormat);
-    const Int sign = bits<Int>(bits<Word>(value) >> 31 << 7);
-    return is_finite(value) ? code | sign : Int{} + kFormat.non_finite_code;
+    const Real magnitude = bits<Real>(magnitude_bits(value));
+    const Int code = magnitude_code(magnitude, inverse, first_moment_noise(noise), kFormat) |
+                     bits<Int>((bits<Word>(value) >> 24) & 0x80U);
+    if constexpr (all_finite) return code;
+    return is_finite(value) ? code : Int{} + kFormat.non_finite_code;
   }
 
   // A positive value never becomes zero, which would leave only `eps` to divide by.
+  template <bool all_finite = false>
   static TFP8_INLINE Int second_code(Real value, float inverse, Word noise) {
     constexpr MomentFormat kFormat = second_moment_format();
-    const Int code = magnitude_code(value, inverse, noise, kFormat);
-    const Int least = magnitude_bits(value) < 1 ? magnitude_bits(value) : Int{} + 1;
-    return is_finite(value) ? (code > least ? code : least) : Int{} + kFormat.non_finite_code;
+    const Int magnitude = magnitude_bits(value);
+    const Int one = Int{} + 1;
+    const Int code = higher(magnitude_code(bits<Real>(magnitude), inverse, noise, kFormat),
+                            magnitude < one ? magnitude : one);
+    if constexpr (all_finite) return code;
+    return is_finite(value) ? code : Int{} + kFormat.non_finite_code;
   }
 };
 

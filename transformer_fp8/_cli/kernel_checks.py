@@ -128,7 +128,7 @@ def _every_value(format: Fp8Format) -> Outcome:
         blank_rows(1, 0, bits.device)[0],
     )
     casts = (partial(ops.cast, [bits.view(d)], rule, stored) for d in (torch.bfloat16, torch.half))
-    return sum(map(_differences, casts)), 0
+    return sum(map(differences, casts)), 0
 
 
 def _cast(dtype: torch.dtype) -> Outcome:
@@ -178,7 +178,7 @@ def _uneven(rows: int, cols: int) -> Tensor:
 def _block_cast(grain: int) -> Outcome:
     inputs = [_uneven(*shape).to(dtype) for shape in _SHAPES for dtype in _DTYPES.values()]
     casts = (partial(ops.cast_blocks, [x], i % 2, grain, True, True) for i, x in enumerate(inputs))
-    return sum(map(_differences, casts)), 0
+    return sum(map(differences, casts)), 0
 
 
 def _column_sums(dtype: torch.dtype) -> Outcome:

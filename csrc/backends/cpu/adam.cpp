@@ -1,4 +1,5 @@
-// Adam's step in one pass over memory. New 8-bit moments wait in L1 until their scale is known.
+// Adam's step in one pass over memory. A stretch goes through several short loops in L1: in one
+// loop, the long chain through the root and the division would stall the processor.
 #include "backends/cpu/convert.h"
 #include "backends/cpu/kernels.h"
 
@@ -14,6 +15,7 @@ struct Lanes {
 using Adam = AdamMath<Lanes>;
 
 constexpr int64_t kStretchBlocks = kTileCols / kMomentBlock;
+constexpr int64_t kBlockVectors = kMomentBlock / kLanes;
 
 template <class T>
 TFP8_INLINE T* at(void* base, int64_t i) {
@@ -24,9 +26,18 @@ TFP8_INLINE void store_upper_halves(void* to, Words words) {
   store(to, to_shorts(as<Ints>(words) >> 16));
 }
 
-// to_bytes is for signed values.
-TFP8_INLINE void store_codes(void* to, Ints codes) {
-  store(to, to_bytes(codes - 128) ^ (Bytes{} + INT8_MIN));
+TFP8_INLINE void store_codes(uint8_t* to, const Ints (&codes)[kBlockVectors]) {
+#ifdef TFP8_AVX2
+  // Packing works within each half of a register, and the permutation undoes that.
+  const auto low = _mm256_packus_epi32(as<__m256i>(codes[0]), as<__m256i>(codes[1]));
+  const auto high = _mm256_packus_epi32(as<__m256i>(codes[2]), as<__m256i>(codes[3]));
+  store(to, _mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high),
+                                        as<__m256i>(Ints{0, 4, 1, 5, 2, 6, 3, 7})));
+#else
+  for (int64_t i = 0; i < kBlockVectors; ++i) {
+    store(to + i * kLanes, to_bytes(codes[i] - 128) ^ (Bytes{} + INT8_MIN));  // which is signed
+  }
+#endif
 }
 
 template <WeightForm form>
@@ -58,79 +69,130 @@ TFP8_INLINE void store_weights(const AdamTensor& run, int64_t i, Floats weight, 
 }
 
 template <Moments moments>
-TFP8_INLINE Adam::Element with_moments(const AdamTensor& run, int64_t block, int64_t i,
-                                       Floats weight) {
+TFP8_INLINE Adam::Pair load_moments(const AdamTensor& run, int64_t i) {
   if constexpr (moments == Moments::Fp8) {
-    const Floats first = load_fp8<Format::E4M3>(at<uint8_t>(run.first, i));
-    const Floats second = from_half((load_bytes(at<uint8_t>(run.second, i)) * 128) & 0x7F80);
-    return {weight, first * Adam::power_of(run.first_scales[block]),
-            second * Adam::power_of(run.second_scales[block])};
+    return {load_fp8<Format::E4M3>(at<uint8_t>(run.first, i)),
+            from_half((load_bytes(at<uint8_t>(run.second, i)) * 128) & 0x7F80)};
   } else {
     constexpr Dtype kDtype = moments == Moments::Float32 ? Dtype::Float32 : Dtype::BFloat16;
-    return {weight, load_at<kDtype>(run.first, i, Whole{}),
-            load_at<kDtype>(run.second, i, Whole{})};
+    return {load_at<kDtype>(run.first, i, Whole{}), load_at<kDtype>(run.second, i, Whole{})};
   }
 }
 
 struct Waiting {
-  Stretch first, second, noise;
+  Stretch first, second, direction, noise;
+
+  TFP8_INLINE Adam::Pair moments(int64_t i) const {
+    return {load<Floats>(first.values + i), load<Floats>(second.values + i)};
+  }
 };
 
-void encode_moments(const AdamTensor run, int64_t blocks, const Waiting& waiting) {
-  // A loop of its own, so that the long chains of many blocks overlap.
+// Arguments are copies, here and below, which no store can alias.
+template <WeightForm form, Moments moments>
+void advance_moments(const AdamRule rule, const AdamTensor run, int64_t blocks, Waiting& waiting) {
   for (int64_t block = 0; block < blocks; ++block) {
-    Floats first{}, second{};
-#pragma GCC unroll 4
-    for (int64_t lane = 0; lane < kMomentBlock; lane += kLanes) {
-      const int64_t i = block * kMomentBlock + lane;
-      first = maximum(first, Adam::finite_magnitude(load<Floats>(waiting.first.values + i)));
-      second = maximum(second, Adam::finite_magnitude(load<Floats>(waiting.second.values + i)));
+    Adam::Pair scales{};
+    if constexpr (moments == Moments::Fp8) {
+      scales = {splat(Adam::power_of(run.first_scales[block])),
+                splat(Adam::power_of(run.second_scales[block]))};
     }
-    run.first_scales[block] = Adam::scale_for(max_lanes(first), first_moment_format());
-    run.second_scales[block] = Adam::scale_for(max_lanes(second), second_moment_format());
-  }
-  for (int64_t block = 0; block < blocks; ++block) {
-    const float first_inverse = Adam::inverse_of(run.first_scales[block]);
-    const float second_inverse = Adam::inverse_of(run.second_scales[block]);
 #pragma GCC unroll 4
     for (int64_t lane = 0; lane < kMomentBlock; lane += kLanes) {
       const int64_t i = block * kMomentBlock + lane;
-      const auto noise = load<Words>(waiting.noise.values + i);
-      store_codes(at<uint8_t>(run.first, i),
-                  Adam::first_code(load<Floats>(waiting.first.values + i), first_inverse, noise));
-      store_codes(
-          at<uint8_t>(run.second, i),
-          Adam::second_code(load<Floats>(waiting.second.values + i), second_inverse, noise));
+      Adam::Pair old = load_moments<moments>(run, i);
+      if constexpr (moments == Moments::Fp8) {
+        old = {old.first * scales.first, old.second * scales.second};
+      }
+      const Floats grad = rule.wide_grad ? load_at<Dtype::Float32>(run.grad, i, Whole{})
+                                         : load_at<weight_dtype(form)>(run.grad, i, Whole{});
+      const Floats weight = rule.penalty == 0 ? Floats{} : load_weights<form>(run, i);
+      const Adam::Pair next = Adam::next_moments(rule, old, grad, weight);
+      store(waiting.first.values + i, next.first);
+      store(waiting.second.values + i, next.second);
     }
   }
 }
 
-// Whole blocks from the start of `run`. Arguments are copies, which no store can alias.
+// Returns whether all moments are finite, or rarely false though they are.
+inline bool find_directions(const AdamRule rule, uint32_t first_counter, int64_t count,
+                            Waiting& waiting) {
+  Floats total{};
+  Words counter = as<Words>(lane_numbers()) + first_counter;
+  for (int64_t i = 0; i < count; i += kLanes, counter += uint32_t{kLanes}) {
+    const Adam::Pair moments = waiting.moments(i);
+    store(waiting.direction.values + i, Adam::direction(rule, moments));
+    store(waiting.noise.values + i, Adam::noise(counter));
+    total += moments.first + moments.second;
+  }
+  return __builtin_isfinite(sum_lanes(total)) != 0;
+}
+
+// The largest finite magnitude in a block.
+template <bool all_finite>
+TFP8_INLINE float block_amax(const float* values) {
+  Ints highest{};
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < kMomentBlock; i += kLanes) {
+    const auto value = load<Floats>(values + i);
+    highest = Adam::higher(
+        highest, Adam::magnitude_bits(all_finite ? value : Adam::finite_magnitude(value)));
+  }
+  return as<float>(fold_lanes(highest, [](auto a, auto b) { return a > b ? a : b; }));
+}
+
+template <bool all_finite>
+void encode_moments(const AdamTensor run, int64_t blocks, const Waiting& waiting) {
+  // A loop of its own, so that the long chains of many blocks overlap.
+  for (int64_t block = 0; block < blocks; ++block) {
+    const float first = block_amax<all_finite>(waiting.first.values + block * kMomentBlock);
+    const float second = block_amax<all_finite>(waiting.second.values + block * kMomentBlock);
+    run.first_scales[block] = Adam::scale_for(first, first_moment_format());
+    run.second_scales[block] = Adam::scale_for(second, second_moment_format());
+  }
+  for (int64_t block = 0; block < blocks; ++block) {
+    const float first_inverse = Adam::inverse_of(run.first_scales[block]);
+    const float second_inverse = Adam::inverse_of(run.second_scales[block]);
+    Ints first[kBlockVectors], second[kBlockVectors];
+#pragma GCC unroll 4
+    for (int64_t vector = 0; vector < kBlockVectors; ++vector) {
+      const int64_t i = block * kMomentBlock + vector * kLanes;
+      const auto noise = load<Words>(waiting.noise.values + i);
+      first[vector] = Adam::first_code<all_finite>(load<Floats>(waiting.first.values + i),
+                                                   first_inverse, noise);
+      second[vector] = Adam::second_code<all_finite>(load<Floats>(waiting.second.values + i),
+                                                     second_inverse, noise);
+    }
+    store_codes(at<uint8_t>(run.first, block * kMomentBlock), first);
+    store_codes(at<uint8_t>(run.second, block * kMomentBlock), second);
+  }
+}
+
+// Whole blocks from the start of `run`.
 template <WeightForm form, Moments moments>
 void step_stretch(const AdamRule rule, const AdamTensor run, int64_t blocks) {
-  [[maybe_unused]] Waiting waiting;
-  Words counter = as<Words>(lane_numbers()) + run.counter(0, 0);
-  for (int64_t i = 0; i < blocks * kMomentBlock; i += kLanes, counter += uint32_t{kLanes}) {
-    const Floats grad = rule.wide_grad ? load_at<Dtype::Float32>(run.grad, i, Whole{})
-                                       : load_at<weight_dtype(form)>(run.grad, i, Whole{});
-    const auto [weight, first, second] = Adam::advanced(
-        rule, with_moments<moments>(run, i / kMomentBlock, i, load_weights<form>(run, i)), grad);
-    const Words noise = Adam::noise(counter);
-    store_weights<form>(run, i, weight, noise);
-    if constexpr (moments == Moments::Fp8) {
-      store(waiting.first.values + i, first);
-      store(waiting.second.values + i, second);
-      store(waiting.noise.values + i, noise);
-    } else if constexpr (moments == Moments::BFloat16) {
+  const int64_t count = blocks * kMomentBlock;
+  Waiting waiting;
+  advance_moments<form, moments>(rule, run, blocks, waiting);
+  const bool all_finite = find_directions(rule, run.counter(0, 0), count, waiting);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const auto noise = load<Words>(waiting.noise.values + i);
+    const auto direction = load<Floats>(waiting.direction.values + i);
+    store_weights<form>(run, i, Adam::next_weight(rule, load_weights<form>(run, i), direction),
+                        noise);
+    const auto [first, second] = waiting.moments(i);
+    if constexpr (moments == Moments::BFloat16) {
       store_upper_halves(at<int16_t>(run.first, i),
                          Adam::to_bfloat16(first, Adam::first_moment_noise(noise) >> 16));
       store_upper_halves(at<int16_t>(run.second, i), Adam::to_bfloat16(second, noise >> 16));
-    } else {
+    } else if constexpr (moments == Moments::Float32) {
       store(at<float>(run.first, i), first);
       store(at<float>(run.second, i), second);
     }
   }
-  if constexpr (moments == Moments::Fp8) encode_moments(run, blocks, waiting);
+  if constexpr (moments == Moments::Fp8) {
+    all_finite ? encode_moments<true>(run, blocks, waiting)
+               : encode_moments<false>(run, blocks, waiting);
+  }
 }
 
 using StepStretch = void (*)(AdamRule, AdamTensor, int64_t);

@@ -4,6 +4,7 @@
 
 #include <cstring>
 #include <initializer_list>
+#include <type_traits>
 #include <utility>
 
 #include "core/formats.h"
@@ -138,9 +139,11 @@ TFP8_INLINE Half half_of(V value) {
 
 // Combines a vector's lanes, halving it while it is wider than four.
 template <class V, class Combine>
-TFP8_INLINE float fold_lanes(V value, Combine combine) {
-  using Four = float __attribute__((vector_size(16)));
-  using Eight = float __attribute__((vector_size(32)));
+TFP8_INLINE auto fold_lanes(V value, Combine combine) {
+  using Lane = std::remove_reference_t<decltype(value[0])>;
+  // GCC drops the attribute from an alias of a dependent type, but not from a typedef.
+  typedef Lane Four __attribute__((vector_size(16)));   // NOLINT(modernize-use-using)
+  typedef Lane Eight __attribute__((vector_size(32)));  // NOLINT(modernize-use-using)
   if constexpr (sizeof(V) == sizeof(Four)) {
     return combine(combine(value[0], value[2]), combine(value[1], value[3]));
   } else if constexpr (sizeof(V) == sizeof(Eight)) {

@@ -101,16 +101,15 @@ struct StoredMoments {
     first_scale = tensor.first_scales[at.block], second_scale = tensor.second_scales[at.block];
   }
 
-  __device__ __forceinline__ Adam::Element element(int i, float weight) const {
+  __device__ __forceinline__ Adam::Pair operator[](int i) const {
     if constexpr (size == 1) {
       const auto pair = static_cast<uint16_t>(first.words[i / 4] >> (i / 2 % 2 * 16));
       const __half2_raw halves = __nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3);
-      return {weight,
-              widened<__half>(i % 2 == 0 ? halves.x : halves.y) * Adam::power_of(first_scale),
+      return {widened<__half>(i % 2 == 0 ? halves.x : halves.y) * Adam::power_of(first_scale),
               widened<__half>(second[i] << 7) * Adam::power_of(second_scale)};
     } else {
       using T = std::conditional_t<size == 2, __nv_bfloat16, float>;
-      return {weight, widened<T>(first[i]), widened<T>(second[i])};
+      return {widened<T>(first[i]), widened<T>(second[i])};
     }
   }
 
@@ -183,10 +182,11 @@ __global__ void __launch_bounds__(kThreads) adam_kernel(const __grid_constant__ 
   uint32_t noise[kPacket];
 #pragma unroll
   for (int i = 0; i < kPacket; ++i) {
-    const Adam::Element next =
-        Adam::advanced(batch.rule, old_moments.element(i, old_weights[i]), grad[i]);
+    const float weight = old_weights[i];
+    const Adam::Pair next = Adam::next_moments(batch.rule, old_moments[i], grad[i], weight);
     noise[i] = Adam::noise(at.counter + i);
-    new_weights.set(i, next.weight, noise[i]);
+    new_weights.set(i, Adam::next_weight(batch.rule, weight, Adam::direction(batch.rule, next)),
+                    noise[i]);
     firsts[i] = next.first, seconds[i] = next.second;
   }
   new_weights.store(tensor, at);
