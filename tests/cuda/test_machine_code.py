@@ -35,8 +35,8 @@ def cuobjdump(arch, what):
     kernels = sass_counts.dump(tool, native.__file__, arch, what)
     # Seventeen aligned casts, twelve general ones, fifteen each of the fine cast and the producer,
     # nine norms, three each of rotation, residual, row scaling, combining and row dots, two for MX
-    # restatement, the transposition and the update.
-    assert len(kernels) == 87
+    # restatement, the transposition, the update, twelve of Adam and three of cross-entropy.
+    assert len(kernels) == 102
     return kernels
 
 

@@ -105,6 +105,15 @@ def experts():
     return parameter(3, 20), ops.route(ids(), 3, False), fields, [2.0, 0.0], tensors, []
 
 
+def adam():
+    (first, first_scales), (second, second_scales) = (
+        ops.encode_moment(torch.rand(3, 40), second) for second in (False, True)
+    )
+    tensors = (*torch.randn(2, 3, 40), first, second, first_scales, second_scales)
+    lists = [[tensor.clone()] for tensor in tensors]
+    return *lists, [], [0], [0], [40], 1, 0, 0.1, 0.9, 0.99, 1e-8, 0.01
+
+
 SAMPLES = {
     "cast": lambda: ([torch.randn(5, 20)], RULE, None, True, True, True, torch.float32),
     "cast_recording": lambda: ([torch.randn(5, 20)], GUARDED, record()),
@@ -206,6 +215,18 @@ SAMPLES = {
     "grouped_product": grouped_product,
     "grouped_matmul": lambda: grouped(torch.randn(64, 20), torch.randn(3, 7, 20)),
     "expert_layer": experts,
+    "adam_step": adam,
+    "encode_moment": lambda: (torch.randn(3, 40), False),
+    "decode_moment": lambda: (*ops.encode_moment(torch.rand(3, 40), True), True),
+    "cross_entropy_rows": lambda: (torch.randn(5, 20), torch.arange(5), None, torch.rand(5)),
+    "cross_entropy_by_chunks": lambda: (
+        *(torch.randn(5, 8), torch.randn(20, 8), torch.randn(20), torch.arange(5), None),
+        *(torch.rand(5), -100, 1.0, 0.0, 0.1, [], 2, [True] * 3),
+    ),
+    "linear_cross_entropy": lambda: (
+        *(parameter(5, 8), parameter(20, 8), parameter(20), torch.arange(5), torch.rand(20)),
+        *(1, -100, 1.0, 3.0, 0.1, [], 2, True),
+    ),
 }
 
 
