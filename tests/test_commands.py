@@ -91,7 +91,7 @@ def test_bench_runs_every_suite(tmp_path, capsys):
     plot = tmp_path / "plot.png"
     assert main(["bench", "--quick", "--rounds=2", "--json", "--device=cpu", f"--plot={plot}"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert len({result["suite"] for result in report["results"]}) == 15
+    assert len({result["suite"] for result in report["results"]}) == 17
     assert "break_even" in report
     assert plot.read_bytes().startswith(b"\x89PNG")
     for result in report["results"]:

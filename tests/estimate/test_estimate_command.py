@@ -86,6 +86,28 @@ def test_the_state_is_18_bytes_a_weight_and_ranks_share_it(estimate):
     assert four == {"weights": 3 * WEIGHTS, "gradients": WEIGHTS, "optimizer": 2 * WEIGHTS}
 
 
+def test_our_optimizer_takes_6_bytes_a_weight_or_4_and_leaves_stock_alone(estimate):
+    stock, ours = estimate(saved(), "--optimizer=fp8")["results"]
+    norms = 5 * HIDDEN
+    state = 8 * norms + (WEIGHTS - norms) * 66 // 32
+    expected = {"weights": 2 * WEIGHTS, "gradients": 2 * WEIGHTS, "optimizer": state}
+    assert expected.items() <= ours["memory"].items()
+    assert stock["memory"]["optimizer"] == 8 * WEIGHTS
+    options = "--optimizer=fp8", "--remainders", "--step-in-backward", "--ranks=2"
+    memory = estimate("model", *options)["results"][1]["memory"]
+    assert (memory["gradients"], memory["optimizer"]) == (0, (state + 2 * WEIGHTS) // 2)
+
+
+def test_the_fused_loss_has_the_same_products_and_not_the_logits(estimate):
+    saved(vocab_size=128_000)
+    plain, fused = (
+        estimate("model", "--batch=512", *x)["results"][1] for x in ([], ["--fused-loss"])
+    )
+    logits = 512 * TOKENS * 128_000
+    assert fused["product_flops"] == plain["product_flops"]
+    assert fused["memory"]["activations"] < logits / 2 < 8 * logits < plain["memory"]["activations"]
+
+
 @pytest.mark.parametrize(
     ("targets", "layers"), [([], PROJECTIONS), (["--lora-targets", "k_proj"], [(HIDDEN, KEYS)])]
 )
@@ -192,6 +214,8 @@ def refusal(capsys, *arguments):
         (["layer:64x128x4", "--documents=70000x1"], "'70000x1' is over 65,535 documents"),
         (["layer:64x128x4", "--documents=8", "--batch=2"], "no room for --batch"),
         (["layer:64x128x4", "--pack"], "--pack needs --documents"),
+        (["model", "--remainders"], "--remainders needs --optimizer"),
+        (["layer:64x128x4", "--fused-loss"], "--fused-loss needs a whole model"),
         (["model", "--window=8"], "--window needs a lone layer"),
         (["model", "--card=A100"], "not 'A100'"),
         (["model", "--tokens=0"], "not '0'"),

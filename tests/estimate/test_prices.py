@@ -50,7 +50,9 @@ def test_every_primitive_of_a_training_step_has_a_price_of_its_own():
         if name.startswith("transformer_fp8::") and has_kernel(name, "CompositeExplicitAutograd")
     }
     diagnostics = {"dequantize", "tally", "scale_grid", "emulate"}
-    assert primitives - diagnostics - {"reduce_amax"} == {
+    # The optimizer is priced apart from the trace, and only a compiler sees the chunks as one.
+    untraced = {"adam_step", "encode_moment", "decode_moment", "cross_entropy_by_chunks"}
+    assert primitives - diagnostics - untraced - {"reduce_amax"} == {
         *our_prices.PRICES,
         *block_prices.OPERATORS,
     }

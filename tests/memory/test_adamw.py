@@ -90,9 +90,12 @@ def test_fp32_state_follows_torch_through_groups_and_a_schedule(options, backend
 def test_fused_adam_has_transformer_engines_defaults_and_modes():
     plain = train(torch.optim.AdamW(parameters(), weight_decay=0), 20)
     assert_same(train(FusedAdam(parameters()), 20), plain, **TO_ROUNDING)
-    ours = FusedAdam(parameters(), weight_decay=0.1, adam_w_mode=False)
+    # No gradient cancels this penalty, which would leave only rounding to divide by.
+    ours = FusedAdam(parameters(), weight_decay=0.123, adam_w_mode=False)
     assert_same(
-        train(ours, 20), train(torch.optim.Adam(parameters(), weight_decay=0.1), 20), **TO_ROUNDING
+        train(ours, 20),
+        train(torch.optim.Adam(parameters(), weight_decay=0.123), 20),
+        **TO_ROUNDING,
     )
 
     (weight,) = parameters(BF16, [(2, 32)])
@@ -293,7 +296,7 @@ def test_what_stepping_inside_backward_excludes_raises(misuse, message):
     optimizer = AdamW(model.parameters(), step_in_backward=True)
     backward(model)
     assert nn.utils.clip_grad_norm_(model.parameters(), torch.inf) == torch.inf
-    with pytest.raises(RuntimeError, match=f"step_in_backward=True .* {message}"):
+    with pytest.raises(RuntimeError, match=f"step_in_backward=True .*{message}"):
         misuse(model, optimizer)
 
 

@@ -122,7 +122,7 @@ def test_evaluation_generation_and_fp8_off_are_unchanged():
     with te.fp8_autocast(enabled=False):
         assert torch.equal(fused(**batch()).loss, plain(**batch()).loss)
     assert torch.equal(fused(models.tokens()).logits, plain(models.tokens()).logits)
-    assert str(te.compare(fused, **batch())) == str(te.compare(plain, **batch()))
+    assert str(te.compare(plain, fused, **batch())) == str(te.compare(plain, plain, **batch()))
     ours, theirs = fused.eval()(**batch()), plain.eval()(**batch())
     assert type(ours.logits) is torch.Tensor
     assert torch.equal(ours.loss, theirs.loss)

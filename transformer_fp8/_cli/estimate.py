@@ -15,6 +15,7 @@ from transformer_fp8._estimate.lone_layers import NAMED_SHAPES, Shape, transform
 from transformer_fp8._estimate.report import estimate
 from transformer_fp8._estimate.subjects import Job, Subject
 from transformer_fp8._estimate.text import text
+from transformer_fp8._optim.state import MOMENT_DTYPES
 
 _LAYER = "layer:"
 _MOST_DOCUMENTS = 65535  # in one call of flash attention
@@ -58,6 +59,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--lora-targets", nargs="+", default=[], metavar="NAME", help="default: all linear layers")
     add("--checkpointing", action="store_true", help="recompute each block in backward")
     add("--no-fuse", action="store_true", help="as convert(model, fuse=False)")
+    add("--optimizer", choices=MOMENT_DTYPES, help="optim.AdamW with this state, for the recipes")
+    add("--remainders", action="store_true", help="that optimizer's remainders=True")
+    add("--step-in-backward", action="store_true", help="that optimizer's step_in_backward=True")
+    add("--fused-loss", action="store_true", help="as convert(model, fused_loss=True)")
     add("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES), help="default: all")
     add("--operators", action="store_true", help="print each operator's share, as JSON always does")
     add("--json", action="store_true", help="print JSON instead of tables")
@@ -66,6 +71,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if options.lora_targets and options.lora is None:
         raise BadInput(f"--lora-targets {options.lora_targets[0]} needs --lora RANK")
+    for flag in ("remainders", "step_in_backward"):
+        if getattr(options, flag) and options.optimizer is None:
+            raise BadInput(f"--{flag.replace('_', '-')} needs --optimizer")
     job = Job(
         tokens=options.tokens,
         batch=options.batch,
@@ -77,6 +85,10 @@ def run(options: argparse.Namespace) -> int:
         window=options.window,
         documents=options.documents,
         pack=options.pack,
+        optimizer=options.optimizer,
+        remainders=options.remainders,
+        step_in_backward=options.step_in_backward,
+        fused_loss=options.fused_loss,
     )
     recipes = {name: RECIPES[name] for name in options.recipes}
     try:

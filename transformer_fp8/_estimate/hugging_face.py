@@ -63,7 +63,7 @@ def pretrained(name: str, job: Job) -> Subject:
         del output  # a training loop does not keep the logits through backward
         loss.backward()
 
-    in_fp8 = partial(te.convert, fuse=job.fuse)
+    in_fp8 = partial(te.convert, fuse=job.fuse, fused_loss=job.fused_loss)
     adapted = partial(_adapted, job=job)
     return Subject(kind.__name__, model, tokens, batch, in_fp8, step, adapted, notes=notes)
 

@@ -40,6 +40,11 @@ GENERAL_INSTRUCTIONS = {
     (Producer.ACTIVATION_GRAD, True): Instructions(36, 43),
 }
 
+# For each element of a whole packet, in the kernels for BF16 weights or logits.
+ADAM_INSTRUCTIONS = {"fp8": 80, "bf16": 55, "fp32": 45}
+ADAM_TENSORS_IN_LAUNCH = 32
+CROSS_ENTROPY_INSTRUCTIONS = Instructions(9, 13)  # the sums, and then the gradient
+
 # Shares of the copy rate. These are assumed, not counted.
 STREAMING_SHARE = 0.88
 ROTATE_SHARE = 0.75

@@ -109,7 +109,13 @@ def _offsets(job: Job) -> Tensor:
 
 
 def _check(shape: Shape, job: Job) -> None:
-    given = {"--lora": job.lora_rank, "--ranks": job.ranks > 1, "--no-fuse": not job.fuse}
+    given = {
+        "--lora": job.lora_rank,
+        "--ranks": job.ranks > 1,
+        "--no-fuse": not job.fuse,
+        "--optimizer": job.optimizer,
+        "--fused-loss": job.fused_loss,
+    }
     for option, value in given.items():
         if value:
             raise CannotEstimate(f"{option} needs a whole model, not a lone layer")

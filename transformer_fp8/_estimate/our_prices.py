@@ -70,12 +70,21 @@ def _rotate(name: str, arguments: Arguments, result: Any, card: Card) -> Priced:
     yield Label(OTHER, name), Cost(1, moved, moved / (figures.ROTATE_SHARE * card.rates.copy_bytes))
 
 
+def _cross_entropy(name: str, arguments: Arguments, result: Any, card: Card) -> Priced:
+    logits, count = arguments["logits"], figures.CROSS_ENTROPY_INSTRUCTIONS
+    passes, instructions = 1, count.measuring
+    if arguments["factors"] is not None:  # it reads the logits again, and writes over them
+        passes, instructions = 3, count.measuring + count.writing
+    moved = passes * bytes_in(logits)
+    yield Label(OTHER, name), one_pass(moved, card, instructions * logits.numel())
+
+
 def _streaming(name: str, arguments: Arguments, result: Any, card: Card) -> Priced:
     yield Label(OTHER, name), one_pass(bytes_in(*arguments.values(), result), card)
 
 
 # A cast takes one too, if its input has a single part.
-_TAKE_ROW_STRIDES = ("rotate", "transpose_bytes")
+_TAKE_ROW_STRIDES = ("rotate", "transpose_bytes", "cross_entropy_rows")
 _TAKE_ANY_STRIDES = ("grouped_product", "grouped_matmul")
 PRICES: dict[str, Callable[[str, Arguments, Any, Card], Priced]] = {
     "cast": cast_prices.cast,
@@ -92,6 +101,7 @@ PRICES: dict[str, Callable[[str, Arguments, Any, Card], Priced]] = {
     "norm_stats": _streaming,
     "norm_backward": _norm_backward,
     "rotate": _rotate,
+    "cross_entropy_rows": _cross_entropy,
     "add_residual": _streaming,
     "transpose_bytes": _streaming,
     "raise_amax": _streaming,

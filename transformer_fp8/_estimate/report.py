@@ -29,7 +29,7 @@ _HOPPER_FLASH_SLOWDOWN = 2
 
 
 def estimate(subject: Subject, job: Job, recipes: Mapping[str, Recipe], card: Card) -> Report:
-    estimator, shapes = Estimator(subject, card, job.ranks), LayerShapes()
+    estimator, shapes = Estimator(subject, card, job), LayerShapes()
     steps = {STOCK: estimator.step(None, shapes.watch)}
     steps |= {name: estimator.step(recipe) for name, recipe in recipes.items()}
     stock_seconds = total(steps[STOCK].costs.values()).seconds
@@ -96,6 +96,12 @@ def _assumptions(subject: Subject, job: Job, card: Card) -> list[str]:
                 f"These and frozen weights are sharded over {job.ranks} ranks. Two blocks, and "
                 "the weights outside the blocks, are gathered in BF16."
             )
+    if job.optimizer is not None:
+        kept = "is freed as soon as it has been applied" if job.step_in_backward else "is held"
+        state += (
+            f" That is stock. The recipes have optim.AdamW(state={job.optimizer!r}): a weight has "
+            f"no copy, and its gradient has its dtype and {kept}."
+        )
     return [
         state,
         f"A step fits if it takes at most {_USABLE_SHARE:.0%} of the card's {card.memory_gib} GiB.",

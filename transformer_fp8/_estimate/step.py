@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -9,10 +10,12 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from transformer_fp8._estimate import aten_prices, depth
+from transformer_fp8._estimate import kernel_figures as figures
 from transformer_fp8._estimate.cards import Card
-from transformer_fp8._estimate.costs import FP32_BYTES, Cost, Label
-from transformer_fp8._estimate.subjects import Subject
+from transformer_fp8._estimate.costs import FP32_BYTES, OTHER, Cost, Label, one_pass
+from transformer_fp8._estimate.subjects import Job, Subject
 from transformer_fp8._estimate.trace import trace
+from transformer_fp8._optim import state as states
 from transformer_fp8.recipe import Recipe
 
 _GATHERED_BLOCKS = 2  # the one that runs, and the next
@@ -27,6 +30,8 @@ class Counts(NamedTuple):
     trained: int  # the weights that get a gradient
     trained_bytes: int
     narrow_trained: int  # those of them that need an FP32 copy
+    state_bytes: int  # of our AdamW, if the job has it
+    trained_tensors: int
 
 
 class Memory(NamedTuple):
@@ -44,8 +49,9 @@ class Step(NamedTuple):
 
 
 class Estimator:
-    def __init__(self, subject: Subject, card: Card, ranks: int = 1) -> None:
-        self.subject, self.card, self.ranks = subject, card, ranks
+    def __init__(self, subject: Subject, card: Card, job: Job | None = None) -> None:
+        self.subject, self.card, self.job = subject, card, job or Job()
+        self.ranks = self.job.ranks
         self.depths = depth.depths_for(subject.stock)
 
     def step(
@@ -56,8 +62,35 @@ class Estimator:
         if not self.subject.has_optimizer:
             memory = Memory(counts.activation_bytes, counts.weight_bytes, counts.trained_bytes, 0)
             return Step(counts.costs, memory)
+        if recipe is not None and self.job.optimizer is not None:
+            return self._with_our_optimizer(counts)
         label, cost = aten_prices.adamw(counts.trained // self.ranks, self.card.rates)
         return Step(counts.costs | {label: cost}, self._memory(counts))
+
+    def _with_our_optimizer(self, counts: Counts) -> Step:
+        """It needs no copy of the weights, and their gradients have their own dtype."""
+        trained, state = counts.trained_bytes // self.ranks, counts.state_bytes // self.ranks
+        weights = counts.weight_bytes // self.ranks
+        if self.ranks > 1:
+            weights += self._gathered_bytes()
+        # A gradient that is freed at once has been counted with the activations.
+        gradients = 0 if self.job.step_in_backward else trained
+        per_launch = 1 if self.job.step_in_backward else figures.ADAM_TENSORS_IN_LAUNCH
+        cost = one_pass(
+            3 * trained + 2 * state,
+            self.card,
+            figures.ADAM_INSTRUCTIONS[str(self.job.optimizer)] * counts.trained / self.ranks,
+            math.ceil(counts.trained_tensors / per_launch),
+        )
+        memory = Memory(counts.activation_bytes, weights, gradients, state)
+        return Step(counts.costs | {Label(OTHER, "adam_step"): cost}, memory)
+
+    def _state_bytes(self, parameter: Tensor) -> int:
+        if self.job.optimizer is None:
+            return 0
+        group = {"state": self.job.optimizer, "remainders": self.job.remainders}
+        state = states.fitted({}, parameter, states.form_of(parameter, group))
+        return sum(tensor.nbytes for tensor in state.values() if tensor.is_meta)
 
     def _whole(self, count: Callable[[int | None], Counts]) -> Counts:
         if self.depths is not None:
@@ -96,6 +129,8 @@ class Estimator:
             trained=sum(p.numel() for p in trained.values()),
             trained_bytes=sum(p.nbytes for p in trained.values()),
             narrow_trained=sum(p.numel() for p in trained.values() if p.itemsize < FP32_BYTES),
+            state_bytes=sum(map(self._state_bytes, trained.values())),
+            trained_tensors=len(trained),
         )
 
     def _memory(self, counts: Counts) -> Memory:

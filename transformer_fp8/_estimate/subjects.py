@@ -29,6 +29,11 @@ class Job(NamedTuple):
     window: int | None = None  # the keys that a query sees, its own among them
     documents: tuple[int, ...] = ()  # the lengths of packed sequences
     pack: bool = False  # they come from `te.pack`, so the host knows them too
+    # These four leave the stock row as it is.
+    optimizer: str | None = None  # the `state` of our AdamW
+    remainders: bool = False
+    step_in_backward: bool = False
+    fused_loss: bool = False
 
 
 @dataclass

@@ -39,6 +39,10 @@ def _heading(report: Report) -> str:
         facts.append("checkpointing")
     if not report["fuse"]:
         facts.append("fuse=False")
+    if report["optimizer"]:
+        facts.append(f"{report['optimizer']} state")
+    options = ("remainders", "step_in_backward", "fused_loss")
+    facts += [f"{option}=True" for option in options if report[option]]
     return (
         f"{report['model']}, {report['parameters'] / 1e6:,.0f}M parameters: {', '.join(facts)}\n"
         f"Every time is an ESTIMATE for one {report['card']}, from the rates below. Nothing ran."

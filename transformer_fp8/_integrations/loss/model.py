@@ -33,18 +33,18 @@ class FusedLoss:
     _fp8_loss_suspended = False
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        stock = super().forward  # type: ignore[misc]
+        stock = super(FusedLoss, type(self)).forward  # type: ignore[misc]
         at = self._fp8_labels_at
         labels = args[at] if at < len(args) else kwargs.get("labels")
         if labels is None or not self._fp8_wants_fusion():
-            return stock(*args, **kwargs)
+            return stock(self, *args, **kwargs)
         if (reason := _obstacle(self)) is not None:
             _warn_of_logits(self, reason)
-            return stock(*args, **kwargs)
+            return stock(self, *args, **kwargs)
 
         step = _Step(self)
         replaced = {self._fp8_head: _HeadStandIn(step), "loss_function": step.loss}
-        output = stock.__func__(stand_in(self, replaced), *args, **kwargs)
+        output = stock(stand_in(self, replaced), *args, **kwargs)
         if step.is_fused:
             return output
         _warn_of_logits(self, _OTHER_CODE)
