@@ -91,11 +91,13 @@ def test_a_pretrained_model_trains_every_weight_with_fp8_all_gather(tmp_path):
     assert "FP8: 20 of 20 trainable weights moved" in result.stdout
 
 
-def test_it_trains_a_mixture_of_experts(tmp_path):
-    result = torchrun(*SMALL, "--experts=4", "--steps=3", f"--output={tmp_path}")
+def test_it_trains_a_mixture_of_experts_in_the_least_memory(tmp_path):
+    least = "--six-bytes", "--fused-loss", "--step-in-backward"
+    result = torchrun(*SMALL, *least, "--experts=4", "--steps=3", f"--output={tmp_path}")
     fp8, baseline = validation_losses(result)
     assert fp8 == pytest.approx(baseline, rel=0.03)
     assert "experts with row scales" in result.stdout
+    assert "Fused: the loss." in result.stdout
     assert "FP8: 30 of 30 trainable weights moved" in result.stdout
 
 

@@ -33,10 +33,15 @@ REHEARSAL_SLOWDOWN = 3
 CARD_BYTES_PER_WORKER = 4 << 30
 
 # A feature joins by a row here, or by a test that takes a backend fixture or `each_device`.
-EXAMPLES = {"fsdp1": ["--fsdp=1"], "fsdp2": ["--fsdp=2"], "experts": ["--experts=4"]}
+EXAMPLES = {
+    "fsdp1": ["--fsdp=1"],
+    "fsdp2": ["--fsdp=2"],
+    "experts": ["--experts=4"],
+    "six-bytes": ["--six-bytes", "--fused-loss", "--step-in-backward"],
+}
 # The most wanted first, since the deadline drops the last.
 SUITES = (
-    *("published", "blocks", "attention", "cast", "linear", "layer"),
+    *("published", "blocks", "attention", "optimizer", "loss", "cast", "linear", "layer"),
     *("experts", "training", "decode", "mlp", "break-even", "packed"),
 )
 SUITE_SECONDS = 120

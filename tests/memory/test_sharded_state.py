@@ -10,7 +10,11 @@ import torch.distributed.checkpoint as dcp
 from ranks import run_ranks
 from torch import nn
 from torch.distributed import fsdp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    get_model_state_dict,
+    get_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 
@@ -21,6 +25,9 @@ BF16 = torch.bfloat16
 
 
 def whole(value):
+    """Of FSDP1's ShardedTensor, this rank's part."""
+    if hasattr(value, "local_shards"):
+        return torch.cat([shard.tensor for shard in value.local_shards()])
     return value.full_tensor() if hasattr(value, "full_tensor") else value
 
 
@@ -60,7 +67,7 @@ def job(how, name="llama", gather=False, **options):
 
 def restarted(rank, folder, how, name, gather, options):
     straight = job(how, name, gather, **options)
-    start = {key: whole(value).clone() for key, value in straight[0].state_dict().items()}
+    start = {key: whole(value).clone() for key, value in get_model_state_dict(straight[0]).items()}
     models.train(*straight, range(10))
     dcp.save(checkpoint(*straight), checkpoint_id=folder)
     at_ten = everything(*straight)
@@ -95,7 +102,7 @@ def test_fsdp2_restarts_exactly_and_loads_on_one_and_on_four_ranks(tmp_path):
 @pytest.mark.parametrize(("how", "options"), [("fsdp1", {"remainders": True}), ("fsdp1-flat", {})])
 def test_fsdp1_restarts_exactly(how, options, tmp_path):
     saved, _ = run_ranks(2, restarted, tmp_path, how, "llama", False, options)
-    assert saved["model.layers.0.mlp.up_proj.weight/exp_avg"].shape == (48, 32)
+    assert saved["model.layers.0.mlp.up_proj.weight/exp_avg"].shape == (24, 32)
 
 
 def inside_backward(rank):
