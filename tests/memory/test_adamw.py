@@ -295,7 +295,7 @@ def test_what_stepping_inside_backward_excludes_raises(misuse, message):
     model = small_model()
     optimizer = AdamW(model.parameters(), step_in_backward=True)
     backward(model)
-    assert nn.utils.clip_grad_norm_(model.parameters(), torch.inf) == torch.inf
+    assert nn.utils.clip_grad_norm_(model.parameters(), torch.inf) > 1e15
     with pytest.raises(RuntimeError, match=f"step_in_backward=True .*{message}"):
         misuse(model, optimizer)
 
@@ -310,3 +310,28 @@ def test_only_the_latest_living_optimizer_steps_inside_backward():
     gc.collect()
     backward(model)
     assert type(model[0].weight.grad) is torch.Tensor
+
+
+def test_an_ordinary_optimizer_takes_over_and_never_drops_a_step_silently():
+    model = small_model()
+    _early, late = AdamW(model.parameters(), step_in_backward=True), AdamW(model.parameters())
+    backward(model)
+    assert type(model[0].weight.grad) is torch.Tensor
+    _later = AdamW(model.parameters(), step_in_backward=True)
+    backward(model)
+    with pytest.raises(RuntimeError, match="another optimizer"):
+        late.step()
+
+
+def test_clipping_to_infinity_leaves_the_other_groups_gradients_alone():
+    model = small_model()
+    _optimizer = AdamW(model[0].parameters(), step_in_backward=True)
+    backward(model)
+    before = model[2].weight.grad.clone()
+    nn.utils.clip_grad_norm_(model.parameters(), torch.inf)
+    assert torch.equal(model[2].weight.grad, before)
+
+
+def test_loading_adams_state_leaves_the_weight_decay_decoupled():
+    optimizer = resumed(train(torch.optim.Adam(parameters()), 1), AdamW)
+    assert optimizer.param_groups[0]["decoupled_weight_decay"]

@@ -117,6 +117,19 @@ def test_skipped_logits_can_be_read_and_trained_on_until_backward():
         output.logits.sum()
 
 
+def test_skipped_logits_take_writes_and_are_never_stale():
+    fused, plain = pair()
+    ours, stale, theirs = fused(**batch()), fused(**batch()), plain(**batch())
+    for logits in (ours.logits, theirs.logits):
+        logits /= 2
+        logits += 1
+    torch.testing.assert_close(ours.logits[...], theirs.logits)
+    torch.nn.init.zeros_(fused.lm_head.weight)
+    assert stale.logits.dim() == 3
+    with pytest.raises(RuntimeError, match="weight has changed"):
+        stale.logits.sum()
+
+
 def test_evaluation_generation_and_fp8_off_are_unchanged():
     fused, plain = pair()
     with te.fp8_autocast(enabled=False):
@@ -200,3 +213,10 @@ def test_a_model_without_such_a_loss_is_refused_untouched():
     with pytest.raises(ValueError, match="BertForSequenceClassification holds none"):
         te.convert(model, fused_loss=True)
     assert te.summary(model).fp8_share == 0
+    assert "a loss of its own" in te.summary(te.convert(models.tiny("t5"), fused_loss=True))
+
+
+def test_a_compiled_fallback_warns_too():
+    model = own_loss(te.convert(models.tiny(num_hidden_layers=1), fused_loss=True))
+    with pytest.warns(RuntimeWarning, match="loss_function of its own"):
+        torch.compile(model, fullgraph=True, backend="eager")(**batch())

@@ -1,5 +1,6 @@
 """The optimizer and the fused loss under DDP, FSDP, tensor parallelism and DCP."""
 
+import math
 import warnings
 
 import models
@@ -11,8 +12,11 @@ from ranks import run_ranks
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
     get_model_state_dict,
+    get_optimizer_state_dict,
     get_state_dict,
+    set_optimizer_state_dict,
     set_state_dict,
 )
 from torch.distributed.device_mesh import init_device_mesh
@@ -103,6 +107,32 @@ def test_fsdp2_restarts_exactly_and_loads_on_one_and_on_four_ranks(tmp_path):
 def test_fsdp1_restarts_exactly(how, options, tmp_path):
     saved, _ = run_ranks(2, restarted, tmp_path, how, "llama", False, options)
     assert saved["model.layers.0.mlp.up_proj.weight/exp_avg"].shape == (24, 32)
+
+
+def through_a_full_state_dict(rank):
+    def build(kind, **options):
+        model = models.spread(te.convert(models.tiny(num_hidden_layers=1).to(BF16)), "fsdp2")
+        return model, kind(model.parameters(), **options)
+
+    def transfer(old, new):
+        options = StateDictOptions(full_state_dict=True)
+        set_optimizer_state_dict(
+            *new, get_optimizer_state_dict(*old, options=options), options=options
+        )
+
+    stock, ours = build(torch.optim.AdamW), build(AdamW, remainders=True)
+    models.train(*stock, range(2))
+    with pytest.raises(ValueError, match="another form"):
+        transfer(stock, ours)
+    ours[1].load_state_dict(stock[1].state_dict())
+    models.train(*ours, [2])
+    transfer(ours, again := build(AdamW, remainders=True))
+    assert_same(*({k: v for k, v in everything(*x).items() if "/" in k} for x in (ours, again)))
+    assert everything(*again)["lm_head.weight/step"] == 3
+
+
+def test_a_full_state_dict_loads_in_its_own_form_and_no_other():
+    run_ranks(2, through_a_full_state_dict)
 
 
 def inside_backward(rank):
@@ -234,3 +264,17 @@ def head_in_its_own_unit(rank):
 
 def test_the_loss_is_taken_while_the_heads_unit_is_gathered():
     run_ranks(2, head_in_its_own_unit)
+
+
+def rounding_its_output(rank):
+    model = te.convert(models.tiny(num_hidden_layers=1), fused_loss=True)
+    policy = fsdp.MixedPrecisionPolicy(output_dtype=torch.float16)
+    fsdp.fully_shard(model.lm_head, mesh=init_device_mesh("cpu", (1,)), mp_policy=policy)
+    batch = models.tokens(0, (1400, 13))
+    return models.spread(model, "fsdp2")(
+        batch, labels=batch, num_items_in_batch=1400 * 12
+    ).loss.item()
+
+
+def test_a_sum_over_many_tokens_is_divided_before_fsdp_rounds_it():
+    assert run_ranks(1, rounding_its_output) == [pytest.approx(math.log(models.VOCABULARY), 0.01)]

@@ -53,15 +53,17 @@ class AdamW(Optimizer):
         differentiable: bool = False,
         fused: bool | None = None,
     ) -> None:
-        options.refuse_unimplemented(
-            {"amsgrad": amsgrad, "capturable": capturable, "differentiable": differentiable}
-        )
         defaults = {
             "lr": lr,
             "betas": betas,
             "eps": eps,
             "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
             "maximize": maximize,
+            "foreach": foreach,
+            "capturable": capturable,
+            "differentiable": differentiable,
+            "fused": fused,
             "state": state,
             "remainders": remainders,
             "step_in_backward": step_in_backward,
@@ -94,6 +96,7 @@ class AdamW(Optimizer):
         if isinstance(param_group, dict):
             options.check({**self.defaults, **param_group})
         super().add_param_group(param_group)
+        in_backward.unwatch(param_group["params"])  # an earlier optimizer may linger
         self._watch()
 
     @torch.compiler.disable
@@ -105,7 +108,7 @@ class AdamW(Optimizer):
         # All is checked and allocated before any weight moves.
         work: list[list[Work]] = [[] for _ in self.param_groups]
         for index, number, parameter in self._numbered():
-            if in_backward.is_used(parameter.grad):
+            if in_backward.is_used(parameter.grad) and parameter in self._watched:
                 parameter.grad = None
             elif (gradient := self._gradient_of(parameter)) is not None:
                 work[index].append(self._work(index, number, parameter, gradient))
@@ -128,6 +131,7 @@ class AdamW(Optimizer):
                 number += 1
 
     def _work(self, index: int, number: int, parameter: Tensor, gradient: Tensor) -> Work:
+        in_backward.refuse_used(gradient)
         if gradient.layout != torch.strided:
             raise NotImplementedError(f"a gradient must be dense, not {gradient.layout}")
         form = states.form_of(parameter, self.param_groups[index])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +18,7 @@ _VIEWS = ("detach", "alias")
 _NORMS = ("linalg_vector_norm", "linalg__powsum", "_foreach_norm", "_foreach_powsum")
 _SCALINGS = ("mul_", "_foreach_mul_")
 _ADDITIONS = ("add", "add_")
+_HUGE = 1e15  # FP32 holds the sum of many of its squares
 
 # For each parameter, the hook of the latest optimizer that was given it.
 _hooks: Any = WeakIdKeyDictionary()
@@ -27,8 +27,8 @@ _hooks: Any = WeakIdKeyDictionary()
 class UsedGradient(WrapperTensor):
     """Stands for a freed gradient until `step()`. None there would let clipping do nothing.
 
-    Its norm is infinite. `Trainer` clips to infinity just to log the norm, which gives a factor of
-    NaN, and any real limit gives zero. So the two can be told apart.
+    `Trainer` clips to infinity just to log the norm, and that must pass. So the norm is huge but
+    finite: infinity then gives a factor of 1, which harms no other gradient, and a real limit less.
     """
 
     def dense(self) -> Tensor:
@@ -43,11 +43,11 @@ class UsedGradient(WrapperTensor):
         if name in _VIEWS:
             return cls.shaped_like(args[0], args[0].dtype)
         if name in _NORMS:
-            given = pytree.tree_map_only(cls, _infinite, args)
+            given = pytree.tree_map_only(cls, _huge, args)
             return func(*given, **kwargs or {})
         if name in _SCALINGS:
             factor = args[1]
-            if isinstance(factor, Tensor) and factor.dim() == 0 and math.isnan(factor):
+            if isinstance(factor, Tensor) and factor.dim() == 0 and factor == 1:
                 return args[0] if name == "mul_" else None
             raise _excluded("clipping or scaling gradients (in Trainer, set max_grad_norm=0)")
         if name in _ADDITIONS:
@@ -57,8 +57,8 @@ class UsedGradient(WrapperTensor):
         raise _excluded(f"{func}, as DistributedDataParallel or another optimizer would use it,")
 
 
-def _infinite(like: Tensor) -> Tensor:
-    return torch.full((1,) * like.dim(), math.inf, dtype=like.dtype, device=like.device)
+def _huge(like: Tensor) -> Tensor:
+    return torch.full((1,) * like.dim(), _HUGE, dtype=torch.float32, device=like.device)
 
 
 def _excluded(what: str) -> RuntimeError:
@@ -70,6 +70,17 @@ def _excluded(what: str) -> RuntimeError:
 
 def is_used(gradient: Tensor | None) -> bool:
     return isinstance(torch_internals.local_tensor(gradient), UsedGradient)
+
+
+def refuse_used(gradient: Tensor) -> None:
+    if is_used(gradient):
+        raise _excluded("a step of another optimizer")
+
+
+def unwatch(parameters: list[Tensor]) -> None:
+    for parameter in parameters:
+        if parameter in _hooks:
+            _hooks.pop(parameter).remove()
 
 
 def watch(parameter: Tensor, step: Callable[[Tensor], bool]) -> None:
@@ -88,6 +99,5 @@ def watch(parameter: Tensor, step: Callable[[Tensor], bool]) -> None:
             part = own_part(gradient)
             ready.grad = spread_like(ready, UsedGradient.shaped_like(part, part.dtype))
 
-    if parameter in _hooks:
-        _hooks[parameter].remove()
+    unwatch([parameter])
     _hooks[parameter] = parameter.register_post_accumulate_grad_hook(hook)

@@ -12,8 +12,11 @@ from torch import Tensor
 from transformer_fp8._core import checks
 from transformer_fp8._optim import state
 
-# These say how this job holds its memory, so a checkpoint does not change them.
-_OF_THE_JOB = ("state", "remainders", "step_in_backward", "state_version")
+# These say which optimizer this is and how it holds its memory, so no checkpoint changes them.
+_OF_THE_JOB = (
+    *("decoupled_weight_decay", "bias_correction"),
+    *("state", "remainders", "step_in_backward", "state_version"),
+)
 _NOT_IMPLEMENTED = ("amsgrad", "capturable", "differentiable")
 # How torch's optimizer computed the steps so far, and where Transformer Engine's counts them.
 _OF_THE_PAST = ("foreach", "fused", "capturable", "differentiable", "step")

@@ -53,6 +53,13 @@ def form_of(parameter: Tensor, group: Mapping[str, Any]) -> Form:
 
 def fitted(given: Mapping[str, Any], parameter: Tensor, form: Form) -> State:
     """`given` in that form. It may be empty, of any form of ours, or torch's."""
+    if FIRST in given and FIRST + CODES in given:
+        # torch adds a full state dict's other keys to the optimizer's own, perhaps on one rank.
+        raise ValueError(
+            f"the state has both {FIRST!r} and {FIRST + CODES!r}, as after set_optimizer_state_dict "
+            "with a checkpoint of another form. Load that into the kind of optimizer that saved "
+            "it, and pass that optimizer's state_dict() to this one's load_state_dict."
+        )
     state: State = {"step": torch.tensor(float(given.get("step", 0)), device="cpu")}
     for name in MOMENTS:
         if not form.is_coded:
@@ -75,15 +82,18 @@ def fitted(given: Mapping[str, Any], parameter: Tensor, form: Form) -> State:
 
 
 def for_saving(state: State, parameter: Tensor, is_split: bool) -> State:
-    """Where scales cannot be sharded like the parameter, the moments are widened, exactly."""
-    flattened = torch_internals.is_flattened(parameter)
+    """Widens, exactly, whatever cannot be sharded or gathered as it is."""
     saved = dict(state)
+    flattened = torch_internals.is_flattened(parameter)
     if FIRST + CODES in state and (flattened or is_split or not layout.blocks_are_whole(parameter)):
         for name in MOMENTS:
             saved[name] = layout.spread_like(parameter, _moment(state, name, parameter))
             del saved[name + CODES], saved[name + SCALES]
-    if flattened and (REMAINDER in state or MASTER in state):  # FSDP1 gathers just one dtype
-        return {key: value.float() for key, value in saved.items()}
+    if flattened and (REMAINDER in state or MASTER in state):
+        return {key: value.float() for key, value in saved.items()}  # FSDP1 gathers one dtype
+    if REMAINDER in state and (is_split or torch_internals.is_dtensor(parameter)):
+        # Neither NCCL nor gloo has int16.
+        saved[REMAINDER] = layout.spread_like(parameter, own_part(state[REMAINDER]).int())
     return saved
 
 

@@ -26,12 +26,13 @@ class HeadCall:
         self.is_fused = False
         self.values: Tensor | None = None
         self._product: Product | None = None
+        self._version = 0
         self._too_late = "under torch.compile"
 
     def note_fused(self, product: Product, loss: Tensor) -> None:
         self.is_fused, self.head, self.input = True, None, None
         if not torch.compiler.is_compiling():
-            self._product = product
+            self._product, self._version = product, torch_internals.version(product.weight)
             if loss.requires_grad:
                 loss.register_hook(self._let_go)
 
@@ -49,6 +50,8 @@ class HeadCall:
         input, weight, bias, dtype = self._product
         if not weight.is_meta and weight.untyped_storage().nbytes() == 0:
             raise _skipped("once FSDP has freed the head's weight")
+        if torch_internals.version(weight) != self._version:
+            raise _skipped("once the head's weight has changed")
         with torch.autocast(input.device.type, enabled=False):
             bias = None if bias is None else bias.to(dtype)
             return F.linear(input.to(dtype), weight.to(dtype), bias)
@@ -104,6 +107,16 @@ class SkippedLogits:
     def device(self) -> torch.device:
         return self._call.device
 
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def numel(self) -> int:
+        return self.shape.numel()
+
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
@@ -123,6 +136,16 @@ class SkippedLogits:
 
     def __truediv__(self, other: Any) -> Any:
         return self * (1 / other) if self._is_factor(other) else self.tensor() / as_tensors(other)
+
+    def __imul__(self, other: Any) -> SkippedLogits:
+        if self._is_factor(other):
+            self._squashing = self._squashing.times(other)
+        else:
+            self.tensor().mul_(as_tensors(other))
+        return self
+
+    def __itruediv__(self, other: Any) -> SkippedLogits:
+        return self.__imul__(1 / other)
 
     def tanh(self) -> Any:
         inner, outer, widened = self._squashing
@@ -171,6 +194,8 @@ def _on_the_values(name: str) -> Callable[..., Any]:
 
 
 # Python looks these up on the class, and never asks __getattr__.
-_OPERATORS = "getitem setitem len iter array add radd sub rsub rtruediv matmul pow neg abs"
+_OPERATORS = (
+    "getitem setitem len iter array add radd iadd sub rsub isub rtruediv matmul pow neg abs"
+)
 for _name in (*_OPERATORS.split(), "eq", "ne", "lt", "le", "gt", "ge"):
     setattr(SkippedLogits, f"__{_name}__", _on_the_values(f"__{_name}__"))

@@ -39,7 +39,7 @@ class FusedLoss:
         if labels is None or not self._fp8_wants_fusion():
             return stock(self, *args, **kwargs)
         if (reason := _obstacle(self)) is not None:
-            _warn_of_logits(self, reason)
+            _warn_of_logits(type(self).__name__, reason)
             return stock(self, *args, **kwargs)
 
         step = _Step(self)
@@ -47,7 +47,7 @@ class FusedLoss:
         output = stock(stand_in(self, replaced), *args, **kwargs)
         if step.is_fused:
             return output
-        _warn_of_logits(self, _OTHER_CODE)
+        _warn_of_logits(type(self).__name__, _OTHER_CODE)
         return as_tensors(output)
 
     def _fp8_wants_fusion(self) -> bool:
@@ -66,12 +66,12 @@ def _obstacle(model: Any) -> str | None:
     return heads.obstacle(getattr(model, model._fp8_head))
 
 
-def _warn_of_logits(model: Any, reason: str) -> None:
-    if not torch.compiler.is_compiling():
-        warn_once(
-            f"fused_loss=True cannot skip the logits of {type(model).__name__}, because {reason}. "
-            "The loss is right, but takes the stock memory."
-        )
+@torch.compiler.assume_constant_result  # so that it runs while a compiler traces
+def _warn_of_logits(name: str, reason: str) -> None:
+    warn_once(
+        f"fused_loss=True cannot skip the logits of {name}, because {reason}. The loss is right, "
+        "but takes the stock memory."
+    )
 
 
 class _Step:
@@ -112,14 +112,16 @@ class _Step:
                 logit_scale=inner if outer is None else inner * outer,
                 softcap=outer,
             )
+            # In here, since FSDP may round what the head returns, and a sum overflows FP16.
+            if isinstance(num_items_in_batch, Tensor):
+                loss = loss / num_items_in_batch.to(loss.device)
+            elif num_items_in_batch is not None:
+                loss = loss / num_items_in_batch
             call.note_fused(product, loss)
             return loss
 
-        loss = heads.call_for_loss(self.head, call.input, loss_of)
         self.is_fused = True
-        if isinstance(num_items_in_batch, Tensor):
-            return loss / num_items_in_batch.to(loss.device)
-        return loss if num_items_in_batch is None else loss / num_items_in_batch
+        return heads.call_for_loss(self.head, call.input, loss_of)
 
 
 def _is_fusable(logits: Any, targets: Tensor, vocab_size: int) -> bool:
@@ -159,7 +161,7 @@ def check(model: nn.Module) -> None:
     found = [module for module in model.modules() if _head_name(module) is not None]
     if not found:
         raise ValueError(
-            f"fused_loss=True needs a Hugging Face causal language model, and "
+            "fused_loss=True needs a Hugging Face causal model whose head is one linear layer, and "
             f"{type(model).__name__} holds none. In your own model, call linear_cross_entropy."
         )
     for module in found:
@@ -198,10 +200,16 @@ def suspended(model: nn.Module) -> Iterator[None]:
 
 
 def describe(model: nn.Module) -> list[str]:
-    reasons = [_obstacle(module) for module in _fused(model)]
+    reasons = [_obstacle(module) or _own_loss_code(module) for module in _fused(model)]
     return [
         f"Not fused: the loss, because {why}." if why else "Fused: the loss." for why in reasons
     ]
+
+
+def _own_loss_code(model: Any) -> str | None:
+    """A first step would find this out too."""
+    names = inspect.unwrap(type(model).forward).__code__.co_names
+    return None if {"loss_function", "super"} & set(names) else "it computes a loss of its own"
 
 
 def _fused(model: nn.Module) -> list[Any]:
