@@ -13,6 +13,7 @@ from pathlib import Path
 
 import host_flash
 import host_grouped
+import host_mixed
 import pytest
 import torch
 from filelock import FileLock
@@ -87,7 +88,7 @@ def _call(library, name, result=ctypes.c_void_p):
 
 
 @contextlib.contextmanager
-def host_card(probe=False, flash_fault=None, grouped_fault=None, **settings):
+def host_card(probe=False, flash_fault=None, grouped_fault=None, mixed_fault=None, **settings):
     """Runs CPU tensors through the CUDA sources, and the models of PyTorch's GPU operators.
 
     Yields the card and its counters.
@@ -99,7 +100,11 @@ def host_card(probe=False, flash_fault=None, grouped_fault=None, **settings):
     counts = _call(library, "host_counts", ctypes.POINTER(_Counts))
     try:
         arch = card.contents.arch
-        with host_flash.active(arch, flash_fault), host_grouped.active(arch, grouped_fault):
+        with (
+            host_flash.active(arch, flash_fault),
+            host_grouped.active(arch, grouped_fault),
+            host_mixed.active(mixed_fault),
+        ):
             native.use_guest_backend(_call(library, "host_backend"), probe)
             counts[0] = _Counts()
             host_flash.calls().clear()

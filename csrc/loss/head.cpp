@@ -2,6 +2,7 @@
 
 #include "layers/linear.h"
 #include "ops/matmul.h"
+#include "ops/selection.h"
 
 namespace tfp8::loss {
 namespace {
@@ -10,6 +11,26 @@ using layers::rounded;
 
 // Of the weight, where a product needs a copy of it or of its gradient.
 constexpr int64_t kSliceElements = int64_t{1} << 21;
+
+// From 16-bit operands straight into an FP32 sum.
+void add_mixed_product(Tensor sum, const Tensor& left, const Tensor& right, bool first) {
+  at::addmm_out(sum, sum, left, right, at::kFloat, /*beta=*/first ? 0 : 1);
+}
+
+// Some releases of PyTorch refuse an FP32 addend. The sums are exact in FP32, and not in BF16.
+std::string probe_mixed_product(c10::Device device) {
+  const Tensor exact = at::arange(32 * 24, at::kDouble).remainder(97).view({32, 24});
+  const Tensor operand = exact.to(device, at::kBFloat16);
+  const Tensor sum = at::full({24, 24}, NAN, operand.options().dtype(at::kFloat));
+  for (const bool first : {true, false}) add_mixed_product(sum, operand.t(), operand, first);
+  return sum.cpu().to(at::kDouble).equal(2 * exact.t().mm(exact)) ? "" : "its sums are wrong";
+}
+
+// Meta tensors stand for a card's.
+bool has_mixed_product(c10::Device device) {
+  if (device.is_meta()) return true;
+  return ops::is_card(device) && ops::passes(ops::Borrowed::Mixed, probe_mixed_product, device);
+}
 
 class WideHead final : public Head {
  public:
@@ -20,7 +41,7 @@ class WideHead final : public Head {
         // Aligned rows, for the products and the loss alike, even with an odd vocabulary.
         logits_(at::empty({input.size(0), padded(weight.size(0))}, input.options().dtype(dtype_))),
         slice_(weight.size(0)) {
-    if (input.element_size() == 2 && !has_mixed_product(input)) {
+    if (input.element_size() == 2 && !has_mixed_product(input.device())) {
       slice_ = padded(ceil_div(kSliceElements, std::max<int64_t>(weight.size(1), 1)));
     }
   }
@@ -48,14 +69,11 @@ class WideHead final : public Head {
   }
 
  private:
-  // From 16-bit operands into FP32. Meta tensors stand for a card's.
-  static bool has_mixed_product(const Tensor& like) { return like.is_cuda() || like.is_meta(); }
-
   static void add_product(Tensor sum, const Tensor& left, const Tensor& right, bool first) {
     if (left.scalar_type() == sum.scalar_type()) {
       sum.addmm_(left, right, /*beta=*/first ? 0 : 1);
-    } else if (has_mixed_product(sum)) {
-      at::addmm_out(sum, sum, left, right, sum.scalar_type(), /*beta=*/first ? 0 : 1);
+    } else if (has_mixed_product(sum.device())) {
+      add_mixed_product(sum, left, right, first);
     } else {
       first ? sum.copy_(left.mm(right)) : sum.add_(left.mm(right));
     }
@@ -130,7 +148,7 @@ class Fp8Head final : public Head {
 }  // namespace
 
 at::ScalarType wide_logits_dtype(const Tensor& input) {
-  return ops::widens(input) ? at::kFloat : input.scalar_type();
+  return ops::widens(input) && !ops::is_card(input.device()) ? at::kFloat : input.scalar_type();
 }
 
 std::unique_ptr<Head> wide_head(const Tensor& input, const Tensor& weight, const Tensor& bias) {

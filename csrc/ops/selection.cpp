@@ -31,7 +31,7 @@ std::atomic<bool> guest_failed = false;
 // If the CPU stands in for a card, the tests supply PyTorch's GPU operators too.
 std::atomic<bool> guest_is_card = false;
 // For each Borrowed: the cards', and last the guest's.
-std::array<std::array<std::atomic<Verdict>, kMostCards + 1>, 3> borrowed_verdicts;
+std::array<std::array<std::atomic<Verdict>, kMostCards + 1>, 4> borrowed_verdicts;
 std::atomic<const Backend*> chosen_for_cpu = nullptr;
 std::atomic<void (*)(const std::string&)> warning_handler = nullptr;
 thread_local const Backend* under_probe = nullptr;
@@ -113,8 +113,6 @@ const Backend& cuda_backend_for(c10::Device device) {
 }
 #endif
 
-bool is_card(c10::Device device) { return device.is_cuda() || (device.is_cpu() && guest_is_card); }
-
 std::string fault_of(Probe probe, c10::Device device) {
   // The first use may be inside autocast, a trace, a transform or a checkpoint that counts
   // operators. None of them must see this. A kernel written in Python, as FlashAttention 3
@@ -132,14 +130,17 @@ std::string fault_of(Probe probe, c10::Device device) {
   }
 }
 
-const char* name_of(Borrowed kernel) {
+// Its name, and the start of a sentence about who does without it.
+std::pair<const char*, const char*> words_for(Borrowed kernel) {
   switch (kernel) {
     case Borrowed::Flash:
-      return "FLASH ATTENTION";
+      return {"FLASH ATTENTION", "Attention takes"};
     case Borrowed::Efficient:
-      return "MEMORY-EFFICIENT ATTENTION";
+      return {"MEMORY-EFFICIENT ATTENTION", "Attention takes"};
     case Borrowed::Grouped:
-      return "GROUPED PRODUCT";
+      return {"GROUPED PRODUCT", "Experts take"};
+    case Borrowed::Mixed:
+      return {"ADDMM WITH OUT_DTYPE", "The fused loss takes"};
   }
   TORCH_INTERNAL_ASSERT(false);
 }
@@ -169,6 +170,8 @@ const Backend& backend_for(c10::Device device, c10::ScalarType dtype) {
 
 std::string backend_name(c10::Device device) { return backend_for(device).name(); }
 
+bool is_card(c10::Device device) { return device.is_cuda() || (device.is_cpu() && guest_is_card); }
+
 // Apart from our own kernels' verdict: attention needs neither them nor a build that has them.
 bool passes(Borrowed kernel, Probe probe, c10::Device device) {
   if (!is_card(device) || current_mode == Mode::Native) return true;
@@ -185,8 +188,9 @@ bool passes(Borrowed kernel, Probe probe, c10::Device device) {
   const std::string fault = fault_of(probe, device);
   verdict = fault.empty() ? Verdict::Passed : Verdict::Failed;
   if (fault.empty()) return true;
-  warn_once(c10::str("PYTORCH'S ", name_of(kernel), " FAILED ITS SELF-TEST on ", device, ": ",
-                     fault, kernel == Borrowed::Grouped ? ". Experts take" : ". Attention takes",
+  const auto [name, user] = words_for(kernel);
+  warn_once(c10::str("PYTORCH'S ", name, " FAILED ITS SELF-TEST on ", device, ": ", fault, ". ",
+                     user,
                      " another route, which is correct but slower. Run "
                      "`transformer-fp8 check` for details"));
   return false;

@@ -46,8 +46,11 @@ void bar_product(Grain grain, const std::string& fault);
 // Declines if the probe barred that product.
 Declined barred_product(const Backend& backend, Grain grain);
 
-// PyTorch's private operators for a GPU. We assume more than their schemas say.
-enum class Borrowed { Flash, Efficient, Grouped };
+// A GPU, or the CPU while it stands in for one in the tests.
+bool is_card(c10::Device device);
+
+// PyTorch's operators that only a GPU has. We assume more than their schemas say.
+enum class Borrowed { Flash, Efficient, Grouped, Mixed };
 // Compares operators with float64 on a little data. Returns what went wrong, or nothing.
 using Probe = std::string (*)(c10::Device);
 // False on a card where the probe fails. The first call for a card runs it, and warns if so.

@@ -1,6 +1,9 @@
 """`linear_cross_entropy`, against stock PyTorch in float64."""
 
+import contextlib
+
 import backends
+import host_mixed
 import pytest
 import torch
 import torch.nn.functional as F
@@ -63,6 +66,25 @@ def test_loss_and_gradients_match_to_rounding(dtype, reduction, options, backend
         assert [each.dtype for each in found] == [torch.float32, *[dtype] * 3]
         # Half an eps for the logits, their gradient, the sum, its scaling and the expected value.
         assert max(errors(found, expected)) < 2.5 * torch.finfo(dtype).eps + 2**-21
+
+
+@pytest.mark.parametrize("fault", [None, *host_mixed.Fault])
+def test_a_wrong_mixed_product_falls_back_loudly(fault):
+    leaves, target = problem(dtype=torch.bfloat16)
+    warns = (
+        pytest.warns(RuntimeWarning, match="OUT_DTYPE FAILED")
+        if fault
+        else contextlib.nullcontext()
+    )
+    with backends.host_card(probe=True, mixed_fault=fault), warns:
+        found = results(ours(leaves, target, chunk_size=8), leaves)
+    assert max(errors(found, results(stock(leaves, target), leaves))) < 2.5 * 2**-7
+
+
+def test_a_weight_that_is_widened_in_slices():
+    leaves, target = problem((3,), torch.float16, 90_000)
+    found, expected = (results(f(leaves, target, reduction="sum"), leaves) for f in (ours, stock))
+    assert max(errors(found, expected)) < 2.5 * 2**-10
 
 
 def test_float64_passes_gradcheck_and_backward_can_run_twice():

@@ -56,9 +56,9 @@ def fitted(given: Mapping[str, Any], parameter: Tensor, form: Form) -> State:
     if FIRST in given and FIRST + CODES in given:
         # torch adds a full state dict's other keys to the optimizer's own, perhaps on one rank.
         raise ValueError(
-            f"the state has both {FIRST!r} and {FIRST + CODES!r}, as after set_optimizer_state_dict "
-            "with a checkpoint of another form. Load that into the kind of optimizer that saved "
-            "it, and pass that optimizer's state_dict() to this one's load_state_dict."
+            f"the state has both {FIRST!r} and {FIRST + CODES!r}, as when "
+            "set_optimizer_state_dict is given a checkpoint of another form. Load that into the "
+            "kind of optimizer that saved it, and pass its state_dict() to this one."
         )
     state: State = {"step": torch.tensor(float(given.get("step", 0)), device="cpu")}
     for name in MOMENTS:
