@@ -83,7 +83,7 @@ for beta2 in (0.95, 0.999):
         OPTIMIZERS, 5, 300, (16, 64), 1e-3, 32, False, beta2, True
     )
     STUDIES[f"optimizer-tuning-{beta2}"] = replace(
-        STUDIES["fine-tuning"], variants=OPTIMIZERS, beta2=beta2, of_optimizers=True
+        STUDIES["fine-tuning"], variants=OPTIMIZERS, seeds=8, beta2=beta2, of_optimizers=True
     )
 
 

@@ -23,15 +23,27 @@ class Outputs {
     pointer = reinterpret_cast<T*>(buffers_.back().bytes.data() + kFence);
   }
 
+  // For memory that the kernel reads too. It keeps its place within 16 bytes.
+  template <class T>
+  void replace_in_place(T*& pointer, int64_t bytes) {
+    if (pointer == nullptr) return;
+    const int64_t lead = static_cast<int64_t>(reinterpret_cast<uintptr_t>(pointer) % 16);
+    auto* start = reinterpret_cast<unsigned char*>(pointer) - lead;
+    const unsigned char* original = start;
+    replace(start, lead + bytes);
+    buffers_.back().lead = lead;
+    pointer = reinterpret_cast<T*>(std::copy_n(original + lead, bytes, start + lead) - bytes);
+  }
+
   void copy_back() const {
     const auto touched = [](unsigned char byte) { return byte != kPoison; };
-    for (const auto& [original, bytes] : buffers_) {
-      if (std::any_of(bytes.begin(), bytes.begin() + kFence, touched) ||
+    for (const auto& [original, bytes, lead] : buffers_) {
+      if (std::any_of(bytes.begin(), bytes.begin() + kFence + lead, touched) ||
           std::any_of(bytes.end() - kFence, bytes.end(), touched)) {
         throw std::logic_error("a kernel wrote outside an output");
       }
-      std::copy(bytes.begin() + kFence, bytes.end() - kFence,
-                static_cast<unsigned char*>(original));
+      std::copy(bytes.begin() + kFence + lead, bytes.end() - kFence,
+                static_cast<unsigned char*>(original) + lead);
     }
   }
 
@@ -46,6 +58,7 @@ class Outputs {
   struct Buffer {
     void* original;
     std::vector<unsigned char> bytes;
+    int64_t lead = 0;
   };
   std::list<Buffer> buffers_;
 };
@@ -168,6 +181,32 @@ class Fenced final : public KernelBackend {
     Outputs outputs;
     outputs.replace(residual.out, residual.rows * residual.cols * size_of(residual.dtype));
     inner_->add_residual(residual);
+    outputs.copy_back();
+  }
+
+  void adam_step(const AdamRule& rule, std::span<const AdamTensor> originals) const override {
+    std::vector<AdamTensor> tensors(originals.begin(), originals.end());
+    Outputs outputs;
+    for (AdamTensor& tensor : tensors) {
+      const int64_t count = tensor.rows * tensor.cols;
+      outputs.replace_in_place(tensor.weight, count * size_of(weight_dtype(rule.form)));
+      outputs.replace_in_place(tensor.first, count * size_of(rule.moments));
+      outputs.replace_in_place(tensor.second, count * size_of(rule.moments));
+      outputs.replace_in_place(tensor.first_scales, tensor.rows * tensor.blocks_across());
+      outputs.replace_in_place(tensor.second_scales, tensor.rows * tensor.blocks_across());
+      outputs.replace_in_place(tensor.extra, count * extra_size(rule.form));
+    }
+    inner_->adam_step(rule, tensors);
+    outputs.copy_back();
+  }
+
+  void cross_entropy(const CrossEntropy& original) const override {
+    CrossEntropy loss = original;
+    Outputs outputs;
+    outputs.replace_in_place(loss.logits,
+                             ((loss.rows - 1) * loss.stride + loss.cols) * size_of(loss.dtype));
+    outputs.replace(loss.losses, 4 * loss.rows);
+    inner_->cross_entropy(loss);
     outputs.copy_back();
   }
 

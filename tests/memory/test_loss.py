@@ -131,6 +131,7 @@ def test_no_token_or_no_label(shape, reduction):
         te.MXFP8BlockScaling(),
     ],
 )
+@pytest.mark.filterwarnings("ignore:transformer_fp8.* has no MX scales")
 def test_an_fp8_head_multiplies_as_linear_does_with_an_e5m2_gradient(recipe, backend):
     leaves, target = problem((40,))
     layer = te.Linear(WIDTH, WORDS, recipe=type(recipe)(fp8_format=te.Format.HYBRID))

@@ -131,15 +131,21 @@ def test_rounding_is_unbiased_and_goes_to_a_neighbour(moments, varied):
     g = grad.double()
     exact = [start - 1e-4 * 0.1 / 0.001**0.5 * g.sign(), 0.1 * g, 0.001 * g**2]
     found = [[run.weight.double(), run.values(0), run.values(1)] for run in runs]
-    for expected, parts in zip(exact, zip(*found, strict=True), strict=True):
-        samples = torch.cat(parts)
-        low, high = samples.aminmax(dim=0)
-        slack = 2**-21 * expected.abs()  # of the FP32 arithmetic before the rounding
-        assert ((samples == low) | (samples == high)).all()
-        # Five standard errors of a coin that is no fairer than the fraction says.
-        variance = ((expected - low) * (high - expected)).abs()
-        assert ((samples.mean(0) - expected).abs() <= 5 * (variance / draws).sqrt() + slack).all()
-        assert (high > low).sum() >= 28
+    # Each format's bits of mantissa. For 8 bits, its largest value and its least step too.
+    formats = [(7,), (3, 448, 2**-9), (3, 61440, 2**-17)] if moments == torch.uint8 else [(7,)] * 3
+    for expected, parts, (mantissa, *ends) in zip(
+        exact, zip(*found, strict=True), formats, strict=True
+    ):
+        gap = (expected.abs().log2().floor() - mantissa).exp2()
+        if ends:
+            largest, least = ends
+            gap = gap.clamp(min=least * (expected.abs().max() / largest).log2().ceil().exp2())
+        samples, low = torch.cat(parts), (expected / gap).floor() * gap
+        assert ((samples == low) | (samples == low + gap)).all()
+        # Bernstein's bound for a coin that falls as the fraction says, at about five sigma.
+        fraction = (expected - low) / gap
+        bound = 5 * (fraction * (1 - fraction) / draws).sqrt() + 8 / draws
+        assert ((samples.mean(0) - expected).abs() <= bound * gap).all()
 
 
 def test_the_second_moment_follows_a_fall_at_the_default_beta():
