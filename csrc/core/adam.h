@@ -157,7 +157,7 @@ struct AdamMath {
   // The remainder is signed, since the BF16 is the nearest. Other code may since have zeroed that.
   static TFP8_INLINE Real with_remainder(Real weight, Int remainder) {
     const Word joined = bits<Word>(weight) + bits<Word>(remainder);
-    return (magnitude_bits(weight) == 0) & (remainder < 0) ? weight : bits<Real>(joined);
+    return ((magnitude_bits(weight) == 0) & (remainder < 0)) ? weight : bits<Real>(joined);
   }
 
   // The least scale under which `amax` fits the format.

@@ -69,7 +69,7 @@ class WideHead final : public Head {
   }
 
  private:
-  static void add_product(Tensor sum, const Tensor& left, const Tensor& right, bool first) {
+  static void add_product(const Tensor& sum, const Tensor& left, const Tensor& right, bool first) {
     if (left.scalar_type() == sum.scalar_type()) {
       sum.addmm_(left, right, /*beta=*/first ? 0 : 1);
     } else if (has_mixed_product(sum.device())) {
