@@ -70,7 +70,8 @@ class WideHead final : public Head {
 
  private:
   static void add_product(const Tensor& sum, const Tensor& left, const Tensor& right, bool first) {
-    if (left.scalar_type() == sum.scalar_type()) {
+    // On meta tensors this takes any dtypes, and torch 2.11 cannot run the mixed product.
+    if (left.scalar_type() == sum.scalar_type() || sum.is_meta()) {
       sum.addmm_(left, right, /*beta=*/first ? 0 : 1);
     } else if (has_mixed_product(sum.device())) {
       add_mixed_product(sum, left, right, first);

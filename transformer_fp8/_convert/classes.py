@@ -33,6 +33,7 @@ def combined(stock: Any, ours: type) -> type:
     if hasattr(ours, "forward"):
         namespace["forward"] = _with_signature_of(stock.forward, ours.forward)
         namespace["_fp8_forward"] = staticmethod(namespace["forward"])  # to notice a patch
+        namespace["_fp8_behind"] = stock  # as _fp8_stock, but a mixin with no forward keeps it
     return type(stock.__name__, (ours, stock), namespace)
 
 

@@ -107,5 +107,6 @@ def _chunk_size(size: int | None, options: Any) -> int:
             raise ValueError(f"chunk_size={size}, but options ask for {options.batch_chunk_size}")
     if size is None:
         return 0
-    checks.check_sizes(chunk_size=size)
+    if not isinstance(size, int) or size < 1:
+        raise ValueError(f"chunk_size must be an integer of at least 1, not {size!r}")
     return size

@@ -28,12 +28,13 @@ _OTHER_CODE = "its forward does more with the logits than scale them, cap them a
 class FusedLoss:
     """Goes in front of a causal model's class, whose name it keeps."""
 
+    _fp8_behind: Any
     _fp8_head: str  # the attribute that holds it
     _fp8_labels_at: int  # among forward's positional arguments
     _fp8_loss_suspended = False
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        stock = super(FusedLoss, type(self)).forward  # type: ignore[misc]
+        stock = self._fp8_behind.forward
         at = self._fp8_labels_at
         labels = args[at] if at < len(args) else kwargs.get("labels")
         if labels is None or not self._fp8_wants_fusion():
