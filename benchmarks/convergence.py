@@ -83,7 +83,7 @@ for beta2 in (0.95, 0.999):
         OPTIMIZERS, 5, 300, (16, 64), 1e-3, 32, False, beta2, True
     )
     STUDIES[f"optimizer-tuning-{beta2}"] = replace(
-        STUDIES["fine-tuning"], variants=OPTIMIZERS, seeds=8, beta2=beta2, of_optimizers=True
+        STUDIES["fine-tuning"], variants=OPTIMIZERS, seeds=6, beta2=beta2, of_optimizers=True
     )
 
 
@@ -172,7 +172,7 @@ def run(
 
     model.eval()
     if study.of_optimizers:
-        model.float()  # so that only the weights' values differ between the rows
+        study_optimizers.widen(model, optimizer)
     high = in_fp8 = validate()
     if study.variants[variant] is not None:
         with te.fp8_autocast():

@@ -2,9 +2,8 @@
 
     python benchmarks/step_memory.py
 
-It counts the bytes of live tensors in the second step, when the optimizer has its state. The steps
-with the fused loss really run, on the CPU. The others have fake tensors, which hold no memory,
-since the stock head's BF16 products are very slow on most CPUs.
+It counts the bytes of live tensors over two steps. The tensors are fake ones, which hold no memory,
+since stock BF16 products are very slow on most CPUs. `--real --tokens 4` runs a short step.
 """
 
 from __future__ import annotations
@@ -23,14 +22,12 @@ from torch.utils._pytree import tree_leaves
 
 import transformer_fp8 as te
 
-TOKENS = 4096
 LLAMA: dict[str, Any] = {
     "vocab_size": 128_000,
     "hidden_size": 512,
     "intermediate_size": 2048,
     "num_hidden_layers": 8,
     "num_attention_heads": 8,
-    "max_position_embeddings": TOKENS,
     "tie_word_embeddings": True,
 }
 OURS: dict[str, dict[str, bool]] = {
@@ -66,7 +63,7 @@ class LiveBytes(TorchDispatchMode):
         self.now -= size
 
 
-def measure(options: dict[str, bool] | None) -> tuple[int, int, int]:
+def measure(options: dict[str, bool] | None, length: int) -> tuple[int, int, int]:
     """The parameters, the bytes that are held after backward, and the peak. None means stock."""
     dtype = torch.float32 if options is None else torch.bfloat16
     config = transformers.LlamaConfig(**LLAMA)
@@ -77,7 +74,7 @@ def measure(options: dict[str, bool] | None) -> tuple[int, int, int]:
     else:
         te.convert(model, fused_loss=options["fused_loss"])
         optimizer = te.optim.AdamW(model.parameters(), step_in_backward=options["step_in_backward"])
-    tokens = torch.randint(LLAMA["vocab_size"], (1, TOKENS))
+    tokens = torch.randint(LLAMA["vocab_size"], (1, length))
     with LiveBytes() as live:
         live.note(list(model.parameters()))
         for _ in range(2):
@@ -91,14 +88,18 @@ def measure(options: dict[str, bool] | None) -> tuple[int, int, int]:
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__.partition("\n")[0]).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--tokens", type=int, default=4096)
+    parser.add_argument("--real", action="store_true", help="compute, with real tensors")
+    arguments = parser.parse_args()
+    if arguments.tokens < 2:
+        parser.error(f"--tokens must be at least 2, not {arguments.tokens}")
     rows = {}
     for name, options in {"stock: FP32 weights, AdamW, BF16 autocast": None, **OURS}.items():
-        is_real = options is not None and options["fused_loss"]
-        with contextlib.nullcontext() if is_real else FakeTensorMode(allow_non_fake_inputs=True):
-            rows[name] = measure(options)
+        with contextlib.nullcontext() if arguments.real else FakeTensorMode():
+            rows[name] = measure(options, arguments.tokens)
     parameters, _, stock_peak = next(iter(rows.values()))
-    print(f"{parameters / 1e6:.0f}M parameters, {TOKENS:,} tokens\n")
+    print(f"{parameters / 1e6:.0f}M parameters, {arguments.tokens:,} tokens\n")
     print("| | Bytes a parameter | Peak GB | Of stock's |\n|---|---|---|---|")
     for name, (_, held, peak) in rows.items():
         print(f"| {name} | {held / parameters:.3f} | {peak / 1e9:.2f} | {peak / stock_peak:.2f} |")
