@@ -205,10 +205,11 @@ def test_lora_on_an_fp8_checkpoint_survives_merging_and_export(tmp_path):
 def test_the_convergence_study_runs_and_pairs_its_seeds(tmp_path):
     folder = models.save_with_tokenizer(tmp_path / "model")
     options = f"--model={folder}", "--seeds=1", "--steps=2", f"--output={tmp_path}"
-    result = torchrun("benchmarks/convergence.py", *options)
+    parts = "scratch", "stress", "experts", "fine-tuning", "optimizer-tuning-0.999"
+    result = torchrun("benchmarks/convergence.py", *options, "--parts", *parts)
     assert result.returncode == 0, result.stderr
     gaps = re.findall(r"^\| [^|]+ \| [\d.]+ \| ([-+][\d.]+)%", result.stdout, re.MULTILINE)
-    assert len(gaps) == 21
+    assert len(gaps) == 23 + ("torchao 8-bit" in result.stdout)
     assert max(abs(float(gap)) for gap in gaps) < 0.2
     assert (tmp_path / "convergence.png").exists()
 
