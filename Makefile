@@ -34,6 +34,13 @@ $(VENV)/.torch:
 	$(BIN)/pip install --quiet '$(TORCH)'
 	touch $@
 
+# The checks compile the CUDA sources even with no card, so they take nvcc from pip if need be.
+$(VENV)/.nvcc: $(VENV)/.torch
+	$(BIN)/python build_backend/toolkit.py > $@.txt
+	xargs -r $(BIN)/pip install --quiet < $@.txt
+	touch $@
+
+$(VENV)/.built: $(if $(filter test lint,$(MAKECMDGOALS)),$(VENV)/.nvcc)
 $(VENV)/.built: $(VENV)/.torch pyproject.toml $(NATIVE)
 	$(BIN)/pip install --quiet --editable '.[examples]'
 	touch $@

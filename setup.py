@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,12 +10,14 @@ import tempfile
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
 sys.path.insert(0, str(ROOT / "build_backend"))
 
 import toolchain  # noqa: E402
+import toolkit  # noqa: E402
 
 # Each compiler process can take this much memory.
 BYTES_PER_JOB = 3 << 30
@@ -26,10 +29,18 @@ def job_count() -> int:
     return int(os.environ.get("MAX_JOBS") or max(1, min(cores or 1, memory // BYTES_PER_JOB)))
 
 
+def find_nvcc(torch: toolchain.Torch) -> tuple[str | None, str]:
+    """The nvcc to use, or None and the reason why the CUDA backend is left out."""
+    try:
+        return str(toolkit.find(torch).nvcc), ""
+    except toolkit.NoToolkit as reason:
+        return None, str(reason)
+
+
 class CMakeBuild(build_ext):
     def run(self) -> None:
         torch = toolchain.torch_to_build_for()
-        nvcc, left_out = toolchain.find_nvcc(torch)
+        nvcc, left_out = find_nvcc(torch)
         if nvcc is None:
             self.tell(f"leaving out the CUDA backend, because {left_out}")
         options = {
@@ -66,4 +77,23 @@ class CMakeBuild(build_ext):
                 pass
 
 
-setup(ext_modules=[Extension("transformer_fp8._C", sources=[])], cmdclass={"build_ext": CMakeBuild})
+class NamedWheel(bdist_wheel):
+    """Names the torch and the cards in the wheel's build tag.
+
+    A local version would differ from the sdist's, which pip refuses. Requiring that very torch
+    would make pip replace the user's.
+    """
+
+    def run(self) -> None:
+        torch = toolchain.torch_to_build_for()
+        cards = "nocuda"
+        if find_nvcc(torch)[0]:
+            cards = "sm" + toolchain.cuda_architectures().replace("-real", "")
+        self.build_number = re.sub(r"[^\w.]", "_", f"0_torch{torch.version}_{cards}")
+        super().run()
+
+
+setup(
+    ext_modules=[Extension("transformer_fp8._C", sources=[])],
+    cmdclass={"build_ext": CMakeBuild, "bdist_wheel": NamedWheel},
+)

@@ -1,4 +1,4 @@
-"""Finds the user's torch and CUDA Toolkit, from inside pip's isolated build."""
+"""Finds the user's torch from inside pip's isolated build, and reads which cards to build for."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from pathlib import Path
 
 OLDEST_TORCH = (2, 11)
 TORCH_REQUIREMENT = "torch>={}.{}".format(*OLDEST_TORCH)
-_OLDEST_CUDA = (12, 8)
 # Code for each supported card, and PTX for later ones.
 _DEFAULT_ARCHITECTURES = "8.0 8.9 9.0 10.0 12.0+PTX"
 
@@ -33,7 +32,7 @@ class Torch:
     cuda: str | None
 
 
-def _numbers(version: str) -> tuple[int, ...]:
+def numbers(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in re.findall(r"\d+", version)[:2])
 
 
@@ -77,33 +76,12 @@ def torch_to_build_for() -> Torch:
     found = users_torch() or _torch_of(sys.executable, dict(os.environ))
     if found is None:
         raise SystemExit("transformer_fp8 needs torch to build: pip install torch")
-    if _numbers(found.version) < OLDEST_TORCH:
+    if numbers(found.version) < OLDEST_TORCH:
         raise SystemExit(
             f"transformer_fp8 needs {TORCH_REQUIREMENT}, but {found.version} is installed. "
             "Upgrade it first: pip install --upgrade torch"
         )
     return found
-
-
-def find_nvcc(torch: Torch) -> tuple[str | None, str]:
-    """The nvcc to use, or None and the reason why the CUDA backend is left out."""
-    if os.environ.get("TRANSFORMER_FP8_CUDA") == "0":
-        return None, "TRANSFORMER_FP8_CUDA is 0"
-    if torch.cuda is None:
-        return None, f"torch {torch.version} has no CUDA support"
-    home = os.environ.get("CUDA_HOME")
-    folders = [f"{home}/bin"] if home else [*os.get_exec_path(), "/usr/local/cuda/bin"]
-    nvcc = shutil.which("nvcc", path=os.pathsep.join(folders))
-    if nvcc is None:
-        return None, f"nvcc is not in {folders[0]}" if home else "nvcc is not on PATH"
-    banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=True).stdout
-    version = _numbers(banner.partition("release")[2])
-    if version < _OLDEST_CUDA or version[0] != _numbers(torch.cuda)[0]:
-        return None, (
-            f"nvcc is {version[0]}.{version[1]}, but it must be 12.8 or newer and share its major "
-            f"version with torch's CUDA {torch.cuda}"
-        )
-    return nvcc, ""
 
 
 def cuda_architectures() -> str:

@@ -51,11 +51,24 @@ def build_host_library(target, sanitize=False):
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):
         options = [f"-DSANITIZE={sanitize}", f"-DCMAKE_MAKE_PROGRAM={shutil.which('ninja')}"]
+        options += _toolkit_options()
         _run("cmake", "-S", ROOT / "tests/host", "-B", folder, "-GNinja", *options)
         if f"lib{target}.so" not in (folder / "build.ninja").read_text():
             missing("the CUDA Toolkit" if target == "host_cuda" else "SIMDe (libsimde-dev)")
         _run("cmake", "--build", folder, "--target", target)
     return folder / f"lib{target}.so"
+
+
+def _toolkit_options():
+    """The toolkit that the build takes. With a CPU-only torch, CMake looks for one itself."""
+    sys.path.append(str(ROOT / "build_backend"))
+    import toolchain
+    import toolkit
+
+    try:
+        return [f"-DCUDAToolkit_ROOT={toolkit.find(toolchain.torch_to_build_for()).home}"]
+    except toolkit.NoToolkit:
+        return []
 
 
 def _run(*command):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 import subprocess
 import sys
@@ -11,6 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT / "build_backend"))
+
+import toolchain  # noqa: E402
+import toolkit  # noqa: E402
+
 WITH_TORCH = (
     "attention",
     "layers",
@@ -25,11 +29,12 @@ AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512bf16"]
 
 
 def common_flags() -> list[str]:
-    torch = importlib.util.find_spec("torch")
-    if torch is None or torch.origin is None:
-        raise SystemExit("clang-tidy needs torch's headers")
-    include = Path(torch.origin).parent / "include"
-    cuda = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "include"
+    torch = toolchain.torch_to_build_for()
+    include = Path(torch.folder) / "include"
+    try:
+        cuda = toolkit.find(torch).home / "include"
+    except toolkit.NoToolkit as reason:
+        raise SystemExit(f"clang-tidy needs CUDA's headers, but {reason}") from None
     system = (include, include / "torch/csrc/api/include", cuda, sysconfig.get_path("include"))
     # The sanitizer's header comes with the compiler.
     compilers = subprocess.check_output(["c++", "-print-file-name=include"], text=True).strip()
