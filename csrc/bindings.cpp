@@ -62,8 +62,10 @@ std::map<std::string, Members> enums() {
                                  {"BLOCK", Grain::Block},
                                  {"TILE", Grain::Tile},
                                  {"MICRO", Grain::Micro}});
-  all["Precision"] = members<Precision>(
-      {{"FP8", Precision::Fp8}, {"FAST_FP8", Precision::FastFp8}, {"HIGH", Precision::High}});
+  all["Precision"] = members<Precision>({{"FP8", Precision::Fp8},
+                                         {"FAST_FP8", Precision::FastFp8},
+                                         {"HIGH", Precision::High},
+                                         {"DEQUANTIZED", Precision::Dequantized}});
   all["Recording"] = members<Recording>({{"OFF", Recording::Off},
                                          {"TRAINING", Recording::Training},
                                          {"CALIBRATING", Recording::Calibrating}});

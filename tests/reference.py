@@ -175,7 +175,7 @@ def transformer(x, p, options, source=None, angles=None):
         return x + branch + mlp(x, under(p, "layernorm_mlp."), options)[0]
     x = branch + (normed if post else x)
     if source is not None:
-        branch, normed = multihead(x, under(p, "inter_attention."), options, source)
+        branch, normed = multihead(x, under(p, "inter_attention."), options, source, angles)
         x = branch + (normed if post else x)
     branch, normed = mlp(x, under(p, "layernorm_mlp."), options)
     x = branch + (normed if post else x)

@@ -20,7 +20,7 @@ ROOT = Path(__file__).resolve().parent.parent
 TORCH_SITE = Path(sysconfig.get_path("purelib"))
 RELEASE = metadata.version("torch").partition("+")[0]
 CHECK = ("check", "--device", "cpu")
-# A new environment borrows none of these. Without their metadata, the compiler's parts do not count.
+# A new environment borrows none of these. Without its metadata, a compiler does not count.
 NOT_BORROWED = re.compile(
     r"pip|setuptools|pkg_resources|_distutils|nvidia_(cuda_nvcc|nvvm|cuda_crt)"
     r"|.*transformer_fp8|.*\.pth$"

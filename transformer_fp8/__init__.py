@@ -18,6 +18,7 @@ from transformer_fp8._diagnose.monitor import Monitor
 from transformer_fp8._diagnose.quantize import quantize
 from transformer_fp8._export.export import export
 from transformer_fp8._integrations.checkpoints import from_pretrained
+from transformer_fp8._integrations.transformer_engine.alias import alias_transformer_engine
 from transformer_fp8._modules.attention import DotProductAttention
 from transformer_fp8._modules.fused import LayerNormLinear, LayerNormMLP
 from transformer_fp8._modules.grouped_linear import GroupedLinear
@@ -74,6 +75,7 @@ __all__ = [
     "RotaryPositionEmbedding",
     "ScalingState",
     "TransformerLayer",
+    "alias_transformer_engine",
     "autocast",
     "checkpoint",
     "compare",
@@ -104,3 +106,6 @@ __all__ = [
 ]
 
 _stored.settle_names(_sys.modules[__name__])
+
+# Last, since they repeat the names above.
+from transformer_fp8 import common, pytorch  # noqa: E402, F401

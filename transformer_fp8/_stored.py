@@ -10,6 +10,8 @@ import sys
 import types
 from typing import Any
 
+from torch import nn
+
 from transformer_fp8._attention.cache import Step
 from transformer_fp8._attention.packing import Packing
 from transformer_fp8._convert.classes import _blank
@@ -28,6 +30,7 @@ from transformer_fp8._integrations.fusion.norm import FusedNorm
 from transformer_fp8._integrations.fusion.version_1 import FusedBlock
 from transformer_fp8._integrations.loss.model import FusedLoss
 from transformer_fp8._integrations.pretrained import SavesValues, warn_if_saved_by_parent
+from transformer_fp8._integrations.transformer_engine.layers import _blank_alias
 from transformer_fp8._modules.fused import te_init
 from transformer_fp8._modules.multihead import _L2Normalization
 from transformer_fp8._modules.pickling import Version1
@@ -64,6 +67,7 @@ _KEPT = (
     _L2Normalization,
     _Limits,
     _blank,
+    _blank_alias,
     te_init,
     warn_if_saved_by_parent,
 )
@@ -110,7 +114,9 @@ def _version_1_name(name: str) -> Any:
 def settle_names(package: types.ModuleType) -> None:
     for name in package.__all__:
         if isinstance(public := getattr(package, name), type) and "._" in public.__module__:
-            public.__module__ = package.__name__
+            # Models tell Transformer Engine's layers by a module name that holds "pytorch".
+            home = ".pytorch" if issubclass(public, nn.Module) else ""
+            public.__module__ = package.__name__ + home
     for kept in _KEPT:
         kept.__module__ = __name__
     for name in _VERSION_1_MODULES:

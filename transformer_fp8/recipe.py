@@ -68,7 +68,11 @@ class Recipe:
     """What all recipes share.
 
     `override_linear_precision` keeps the forward, input-gradient or weight-gradient product in high
-    precision. `fp8_dpa`, `fp8_mha` and `backward_override` are accepted only at their defaults.
+    precision. `backward_override` keeps both backward products there: "high_precision" multiplies
+    the original input and weight, and "dequantized" their rounded values, as the forward pass did.
+    `fp8_dpa` and `fp8_mha` are accepted only at their defaults.
+
+    A recipe is frozen. `dataclasses.replace` makes a changed copy.
     """
 
     override_linear_precision: tuple[bool, bool, bool] = (False, False, False)
@@ -77,7 +81,7 @@ class Recipe:
     fp8_gemm_wgrad: MMParams = MMParams()
     fp8_dpa: bool = False
     fp8_mha: bool = False
-    backward_override: None = None
+    backward_override: str | None = None
 
     if _typing.TYPE_CHECKING:
         fp8_format: _typing.ClassVar[Format]
@@ -91,19 +95,24 @@ class Recipe:
             raise TypeError("Recipe is a base class: use one such as Float8CurrentScaling")
         usable = self.fp8_format in (Format.E4M3, Format.HYBRID)
         _require(usable, "fp8_format", self.fp8_format, "Format.E4M3 or Format.HYBRID")
-        for name in ("fp8_dpa", "fp8_mha", "backward_override"):
+        for name in ("fp8_dpa", "fp8_mha"):
             if value := getattr(self, name):
                 raise NotImplementedError(f"{name}={value!r} is not implemented")
         high = self.override_linear_precision
         valid = isinstance(high, tuple | list) and [type(flag) for flag in high] == [bool] * 3
         _require(valid, "override_linear_precision", high, "three booleans")
         object.__setattr__(self, "override_linear_precision", tuple(high))
+        known = self.backward_override in (None, "high_precision", "dequantized")
+        expected = "None, 'high_precision' or 'dequantized'"
+        _require(known, "backward_override", self.backward_override, expected)
 
         precisions = []
-        for name, is_high in zip(("fprop", "dgrad", "wgrad"), high, strict=True):
+        for name, is_high in zip(("fprop", "dgrad", "wgrad"), self._high_products, strict=True):
             params = getattr(self, f"fp8_gemm_{name}")
             _require(isinstance(params, MMParams), f"fp8_gemm_{name}", params, "an MMParams")
-            if is_high:
+            if name != "fprop" and self._dequantizes:
+                precisions.append(_specs.Precision.DEQUANTIZED)
+            elif is_high:
                 precisions.append(_specs.Precision.HIGH)
             elif params.use_split_accumulator:
                 precisions.append(_specs.Precision.FP8)
@@ -119,6 +128,16 @@ class Recipe:
         row, block, tile = _specs.Grain.ROW, _specs.Grain.BLOCK, _specs.Grain.TILE
         object.__setattr__(self, "_row_experts_plan", _codec.for_experts(plan, row, row))
         object.__setattr__(self, "_tile_experts_plan", _codec.for_experts(plan, block, tile))
+
+    @property
+    def _high_products(self) -> tuple[bool, bool, bool]:
+        """Which of the forward, input-gradient and weight-gradient products are not in FP8."""
+        given = self.override_linear_precision
+        return (given[0], True, True) if self.backward_override else given
+
+    @property
+    def _dequantizes(self) -> bool:
+        return self.backward_override == "dequantized" and not self.override_linear_precision[0]
 
     def _spec(self, role: _specs.Role) -> _specs.CastSpec:
         """How that tensor is cast, its format aside."""
@@ -147,6 +166,15 @@ class Recipe:
 
     def mxfp8(self) -> bool:
         return isinstance(self, MXFP8BlockScaling)
+
+    def float8_per_tensor_scaling(self) -> bool:
+        return self.delayed() or self.float8_current_scaling()
+
+    def nvfp4(self) -> bool:
+        return False
+
+    def custom(self) -> bool:
+        return False
 
 
 @_dataclasses.dataclass(frozen=True, repr=False)
@@ -181,6 +209,11 @@ class DelayedScaling(Recipe):
         _require(known, "amax_compute_algo", algo, "'max', 'most_recent' or a callable")
         known = scaler is None or callable(scaler)
         _require(known, "scaling_factor_compute_algo", scaler, "None or a callable")
+        if self.backward_override == "dequantized":
+            raise NotImplementedError(
+                "backward_override='dequantized' is not implemented for DelayedScaling. Use "
+                "Float8CurrentScaling."
+            )
         if self.interval != 1:
             raise NotImplementedError(
                 f"interval={self.interval!r} is not implemented: set auto_update=False and call "
@@ -267,6 +300,22 @@ class MXFP8BlockScaling(Recipe):
 
     def _spec(self, role: _specs.Role) -> _specs.CastSpec:
         return _specs.CastSpec(grain=_specs.Grain.MICRO, power_of_two=True)
+
+
+def _refuse_assignment(recipe: Recipe, name: str, value: object) -> None:
+    """A user's subclass may still keep attributes of its own."""
+    is_field = any(field.name == name for field in _dataclasses.fields(recipe))
+    if is_field or type(recipe).__module__ == __name__:
+        raise _dataclasses.FrozenInstanceError(
+            f"a recipe is frozen, so {name} cannot be assigned. Make a changed copy: "
+            f"dataclasses.replace(recipe, {name}={value!r})"
+        )
+    object.__setattr__(recipe, name, value)
+
+
+# A frozen dataclass may not define this in its body.
+for _kind in (Recipe, *Recipe.__subclasses__()):
+    _kind.__setattr__ = _refuse_assignment  # type: ignore[assignment, method-assign]
 
 
 def _check_recipe(recipe: object, name: str) -> None:

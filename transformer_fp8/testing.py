@@ -44,10 +44,12 @@ def expected_error(
     epsilon = _torch.finfo(dtype).eps
     # Two operands and the result are rounded, and so is each partial sum.
     variance = 3 * epsilon**2 + reduction_length * min(epsilon, 2.0**-23) ** 2
-    if recipe is not None and not recipe.override_linear_precision[list(_PRODUCTS).index(product)]:
+    if recipe is not None and not recipe._high_products[list(_PRODUCTS).index(product)]:
         formats = [recipe._plan.spec(role).format for role in _PRODUCTS[product]]
         variance += sum(_FP8_EPSILON[format] ** 2 for format in formats)
         variance += reduction_length * _specs.TENSOR_CORE_EPSILON**2
+    elif recipe is not None and recipe._dequantizes:
+        variance += _FP8_EPSILON[recipe._plan.input.format] ** 2  # of the input or the weight
     return _ROUNDING * _math.sqrt(depth * variance)
 
 

@@ -39,6 +39,7 @@ const char* wrong_part(const Case& test, c10::Device device) {
                          .key = heads(kKeys, 2),
                          .value = heads(kKeys, 2),
                          .addend = addend,
+                         .biased = false,
                          .causal = false,
                          .scale = 0.5,
                          .survivors = {},

@@ -22,7 +22,12 @@ struct CastSpec {
   ScaleRule rule() const { return {format, source, margin, power_of_two}; }
 };
 
-enum class Precision : int { Fp8, FastFp8, High };
+// Dequantized is High for a backward product, but on the values that fprop's casts kept.
+enum class Precision : int { Fp8, FastFp8, High, Dequantized };
+constexpr bool is_fp8(Precision precision) {
+  return precision == Precision::Fp8 || precision == Precision::FastFp8;
+}
+
 enum class Recording : int { Off, Training, Calibrating };
 
 struct Plan {

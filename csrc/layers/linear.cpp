@@ -7,7 +7,6 @@
 namespace tfp8::layers {
 namespace {
 
-bool is_fp8(Precision precision) { return precision != Precision::High; }
 bool is_fast(Precision precision) { return precision == Precision::FastFp8; }
 
 // Conv1D stores its weight as [in, out]. It is read in place, and the two layouts trade roles.
@@ -46,6 +45,19 @@ Operand forward_weight(Linear& linear) {
   return std::move(flipped ? cast.transposed : cast.straight);
 }
 
+// A plain weight, in the backward pass.
+Operand cast_weight_again(const Linear& linear, bool transposed) {
+  const Weights& weights = linear.weights;
+  const bool turned = transposed != is_flipped(weights);
+  const CastOutputs outputs{.straight = !turned, .transposed = turned};
+  const CastSpec& spec = linear.plan.specs[kWeight];
+  CastResult cast =
+      spec.grain == Grain::Tensor
+          ? ops::cast_again(as_stored(weights), spec.format, linear.weight_record, outputs)
+          : ops::cast_blocks(as_stored(weights), spec, outputs);
+  return std::move(turned ? cast.transposed : cast.straight);
+}
+
 // The weight of dgrad.
 Operand transposed_weight(const Linear& linear) {
   const Weights& weights = linear.weights;
@@ -58,14 +70,7 @@ Operand transposed_weight(const Linear& linear) {
     case WeightStore::Plain:
       break;
   }
-  const bool flipped = is_flipped(weights);
-  const CastOutputs outputs{.straight = flipped, .transposed = !flipped};
-  const CastSpec& spec = linear.plan.specs[kWeight];
-  CastResult cast =
-      spec.grain == Grain::Tensor
-          ? ops::cast_again(as_stored(weights), spec.format, linear.weight_record, outputs)
-          : ops::cast_blocks(as_stored(weights), spec, outputs);
-  return std::move(flipped ? cast.straight : cast.transposed);
+  return cast_weight_again(linear, /*transposed=*/true);
 }
 
 // A frozen weight has a matrix for each expert already.
@@ -82,6 +87,29 @@ Tensor plain_weight(const Linear& linear) {
   }
   const Tensor matrix = plain({weights.parts}, linear.dtype);
   return linear.stack ? linear.stack->weights_of(matrix) : matrix;
+}
+
+// The weight as fprop saw it, widened. As ever, backward casts it again instead of keeping it.
+Tensor dequantized_weight(const Linear& linear) {
+  const Weights& weights = linear.weights;
+  if (weights.store == WeightStore::Frozen) return plain_weight(linear);
+  Operand operand = weights.straight;
+  if (weights.store == WeightStore::Plain)
+    operand = cast_weight_again(linear, /*transposed=*/false);
+  const Tensor matrix =
+      rounded(ops::dequantize(operand, weights.rows(), weights.cols()), linear.dtype);
+  return linear.stack ? linear.stack->weights_of(matrix) : matrix;
+}
+
+// Only recipes that measure every scale ask for this, so the cast needs no state.
+Tensor dequantized_input(const Linear& linear, const Tensor& input) {
+  const CastSpec& spec = linear.plan.specs[kInput];
+  const CastOutputs outputs{.straight = true};
+  const CastResult cast = spec.grain == Grain::Tensor
+                              ? ops::cast({{input}}, spec, {}, /*record_amax=*/false, outputs)
+                              : ops::cast_blocks({{input}}, spec, outputs);
+  return rounded(ops::dequantize(cast.straight, input.sym_size(0), input.sym_size(1)),
+                 linear.dtype);
 }
 
 bool dgrad_is_fp8(const Linear& linear) {
@@ -207,7 +235,8 @@ Linear::Gradient Linear::gradient(const SourceTensors& source, bool also_plain) 
 void Linear::add_input_gradient(const Gradient& grad, at::ScalarType input_dtype,
                                 Tensor& sum) const {
   if (!dgrad_is_fp8(*this)) {
-    const Tensor weight = plain_weight(*this);
+    const Tensor weight =
+        plan.input_grad == Precision::Dequantized ? dequantized_weight(*this) : plain_weight(*this);
     const Tensor sums = stack
                             ? ops::grouped_matmul(grad.plain, weight.transpose(1, 2), stack->groups)
                             : grad.plain.mm(weight);
@@ -236,10 +265,12 @@ Tensor Linear::weight_gradient(const Gradient& grad, const Operand& input_transp
                                const Tensor& plain_input) const {
   const at::ScalarType weight_dtype = weights.parts[0].scalar_type();
   if (!is_fp8(plan.weight_grad)) {
+    const Tensor input = plan.weight_grad == Precision::Dequantized
+                             ? dequantized_input(*this, plain_input)
+                             : plain_input;
     const Tensor result =
-        stack
-            ? stack->matrix_of(ops::grouped_matmul(grad.plain.t(), plain_input.t(), stack->groups))
-            : grad.plain.t().mm(plain_input);
+        stack ? stack->matrix_of(ops::grouped_matmul(grad.plain.t(), input.t(), stack->groups))
+              : grad.plain.t().mm(input);
     if (!main_grad.defined()) return rounded(result, weight_dtype);
     plan.overwrite_main_grad ? main_grad.copy_(result) : main_grad.add_(result);
     return {};

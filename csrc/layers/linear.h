@@ -58,7 +58,7 @@ struct Linear {
   // Which layouts of the input's cast, and of the output gradient's, the products read.
   CastOutputs input_layouts() const;
   CastOutputs gradient_layouts() const;
-  bool reads_plain_input() const { return needs.weight && plan.weight_grad == Precision::High; }
+  bool reads_plain_input() const { return needs.weight && !is_fp8(plan.weight_grad); }
   bool reads_plain_gradient() const;
 
   CastResult cast(Role role, const SourceTensors& source, CastOutputs outputs) const;

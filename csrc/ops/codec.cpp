@@ -46,7 +46,9 @@ Enum decode_enum(int64_t code, Enum last, const char* what) {
   return static_cast<Enum>(code);
 }
 
-Precision decode_precision(int64_t code) { return decode_enum(code, Precision::High, "precision"); }
+Precision decode_precision(int64_t code) {
+  return decode_enum(code, Precision::Dequantized, "precision");
+}
 
 // A frozen layer has no values to pass as `weight`, so it passes its bytes there too.
 bool is_frozen(at::TensorList weight) {

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,6 +11,8 @@ import torch
 from torch import Tensor
 
 from transformer_fp8._core import checks, options
+from transformer_fp8._core.attributes import derived
+from transformer_fp8._core.devices import working_device
 
 
 class Step(NamedTuple):
@@ -30,6 +34,15 @@ def on_device(integers: list[Any], device: torch.device) -> Tensor:
     return torch.tensor(integers, device="cpu", pin_memory=True).to(device, non_blocking=True)
 
 
+class CacheManager(NamedTuple):
+    """`cache` maps a layer's number to its keys and values, `[batch, tokens, heads, width]`.
+
+    Beam search may replace them.
+    """
+
+    cache: dict[int, tuple[Tensor, Tensor]]
+
+
 class InferenceParams:
     """Keys and values for decoding. Before each step call `pre_step({sequence id: new tokens})`.
 
@@ -37,6 +50,14 @@ class InferenceParams:
     `sequence_len_offset` (and `batch_size_offset`) yourself, as before Transformer Engine 2.2.
     Memory is allocated on first use; the head sizes and `dtype`, if given, are checked then.
     """
+
+    is_paged = False
+    num_heads_kv = derived(lambda cache: cache._expected["num_heads_kv"])
+    head_dim_k = derived(lambda cache: cache._expected["head_dim_k"])
+    head_dim_v = derived(lambda cache: cache._expected["head_dim_v"])
+    dtype = derived(lambda cache: cache._expected["dtype"])
+    batch_size = derived(lambda cache: len(cache._sequences))
+    cache_manager = derived(lambda cache: CacheManager(cache._tensors))
 
     def __init__(
         self,
@@ -93,6 +114,50 @@ class InferenceParams:
             zip(step_dict, zip(step.rows, step.totals, strict=True), strict=True)
         )
 
+    @derived
+    def sequences(self) -> OrderedDict[int, int]:
+        """Each sequence's length, with the tokens of the latest `pre_step`."""
+        return OrderedDict((id, length) for id, (_, length) in self._sequences.items())
+
+    @derived
+    def sequences_pre_step(self) -> OrderedDict[int, int]:
+        """Each sequence's length without those tokens."""
+        return OrderedDict(zip(self._sequences, self._step.past if self._step else (), strict=True))
+
+    def get_seqlens_pre_step(self) -> Tensor:
+        """The same as a tensor of `max_batch_size` entries, for `apply_rotary_pos_emb`."""
+        return self._for_each_row(list(self.sequences_pre_step.values()))
+
+    @derived
+    def cu_seqlens_q(self) -> Tensor:
+        """The running total of the step's new tokens, with `max_batch_size + 1` entries."""
+        return self._running_total(self._step.new if self._step else [])
+
+    @derived
+    def cu_seqlens_kv(self) -> Tensor:
+        """The same for whole sequences."""
+        return self._running_total(list(self.sequences.values()))
+
+    def _running_total(self, counts: list[int]) -> Tensor:
+        rows = counts + [0] * (self.max_batch_size - len(counts))
+        return self._for_each_row([0, *itertools.accumulate(rows)])
+
+    def _for_each_row(self, integers: list[int]) -> Tensor:
+        devices = (keys.device for keys, _ in self._tensors.values())
+        padding = [0] * (self.max_batch_size - len(integers))
+        return on_device(integers + padding, next(devices, working_device())).int()
+
+    def allocate_memory(self, layer_number: int) -> None:
+        """Makes the layer's room now, instead of on first use."""
+        if absent := [name for name, value in self._expected.items() if value is None]:
+            raise ValueError(f"allocate_memory needs InferenceParams to be given {absent[0]}")
+        size = (self.max_batch_size, self.max_sequence_length, self.num_heads_kv)
+        like: Any = {"dtype": self.dtype, "device": working_device()}
+        self._tensors[layer_number] = (
+            torch.zeros(*size, self.head_dim_k, **like),
+            torch.zeros(*size, self.head_dim_v, **like),
+        )
+
     def _checked(self, step: Step) -> Step:
         for what, used, limit in (
             ("max_batch_size", max(step.rows, default=0) + 1, self.max_batch_size),
@@ -121,18 +186,21 @@ class InferenceParams:
 
     def _append(self, layer: int, step: Step, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Stores `[batch, new, heads, width]`, and returns rows that start with each sequence."""
+        found = (key.shape[2], key.shape[3], value.shape[3], key.dtype)
+        for (name, expected), actual in zip(self._expected.items(), found, strict=True):
+            if expected not in (None, actual):
+                raise ValueError(
+                    f"InferenceParams has {name}={expected}, but the layer has {actual}"
+                )
         if layer not in self._tensors:
-            found = (key.shape[2], key.shape[3], value.shape[3], key.dtype)
-            for (name, expected), actual in zip(self._expected.items(), found, strict=True):
-                if expected not in (None, actual):
-                    raise ValueError(
-                        f"InferenceParams has {name}={expected}, but the layer has {actual}"
-                    )
             size = (self.max_batch_size, self.max_sequence_length)
             self._tensors[layer] = (
                 key.new_zeros(*size, *key.shape[2:]),
                 value.new_zeros(*size, *value.shape[2:]),
             )
+        elif self._tensors[layer][0].device != key.device:  # allocate_memory had to guess
+            keys, values = self._tensors[layer]
+            self._tensors[layer] = keys.to(key.device), values.to(key.device)
 
         # Sequences in step with each other, in neighbouring rows, need neither a loop nor a copy.
         batch = len(step.rows)

@@ -15,6 +15,11 @@ from transformer_fp8._core.extension import ops
 from transformer_fp8._core.torch_internals import assert_on_device
 
 
+def _real(device: torch.device) -> torch.device:
+    """Checkpoints often leave the frequencies out, so they are real even in a model on meta."""
+    return torch.device("cpu") if device.type == "meta" else device
+
+
 class RotaryPositionEmbedding(nn.Module):
     """Makes the FP32 angles `[seq, 1, 1, dim]` that attention takes as `rotary_pos_emb`.
 
@@ -50,15 +55,15 @@ class RotaryPositionEmbedding(nn.Module):
         )
         self.seq_len_interpolation_factor = seq_len_interpolation_factor
         self.pretrained_max_position_embeddings = pretrained_max_position_embeddings
-        self.register_buffer("inv_freq", self._frequencies(None))
+        self.register_buffer("inv_freq", self._frequencies(_real(torch.get_default_device())))
 
-    def _frequencies(self, device: torch.device | None) -> Tensor:
+    def _frequencies(self, device: torch.device) -> Tensor:
         steps = torch.arange(0, self.dim, 2, dtype=torch.float32, device=device)
         frequencies: Tensor = 1 / self.rotary_base ** (steps / self.dim)
         return frequencies
 
     def reset_parameters(self) -> None:
-        self.inv_freq = self._frequencies(self.inv_freq.device)
+        self.inv_freq = self._frequencies(_real(self.inv_freq.device))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Follows the device but not the dtype: BF16 frequencies would spoil long positions."""
@@ -81,16 +86,18 @@ class RotaryPositionEmbedding(nn.Module):
         ]
 
 
+def check_table(table: Tensor, name: str = "rotary_pos_emb") -> None:
+    if table.dim() != 4 or table.shape[1:3] != (1, 1):
+        raise ValueError(f"{name} must have shape [seq, 1, 1, dim], not {tuple(table.shape)}")
+
+
 def rotated(
     heads: Tensor, table: Tensor, side: Side, step: Step | None, interleaved: bool
 ) -> Tensor:
     """Turns each token of `heads` by the table's row for its position."""
-    if table.dim() != 4 or table.shape[1:3] != (1, 1):
-        raise ValueError(
-            f"rotary_pos_emb must have shape [seq, 1, 1, dim], not {tuple(table.shape)}"
-        )
+    check_table(table)
     segments = side.segments
-    table = table[:, 0, 0]
+    table = table[:, 0, 0].to(heads.device) if heads.is_meta else table[:, 0, 0]
     length: int | None = heads.shape[1 if side.format == "bshd" else 0]
     if segments is not None:
         length = segments.longest

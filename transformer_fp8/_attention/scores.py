@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from transformer_fp8._core import checks
+from transformer_fp8._core.warnings import warn_once
 
 Window = tuple[int, int]
 _BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
@@ -55,6 +56,9 @@ def reach_of(
     check_window(window)
     before, after = window or (-1, -1)
     if "causal" not in mask_type:
+        if (before, after) == (-1, 0):
+            _warn_of_no_window(mask_type)
+            after = -1
         return Reach(before, after, cached or bottom_right is not False)
     implied = cached or mask_type.endswith("bottom_right")
     if bottom_right not in (None, implied) and not cached:
@@ -66,6 +70,15 @@ def reach_of(
             f"window_size={(before, after)} looks ahead, but the mask type is {mask_type!r}"
         )
     return Reach(before, 0, implied)
+
+
+@torch.compiler.assume_constant_result
+def _warn_of_no_window(mask_type: str) -> bool:
+    warn_once(
+        "window_size=(-1, 0) means no window, as in Transformer Engine, so under the mask type "
+        f"{mask_type!r} each token also sees later ones. To hide them, use a causal mask type."
+    )
+    return True
 
 
 def check_bias(kind: str, bias: Tensor | None, slopes: Tensor | None) -> None:

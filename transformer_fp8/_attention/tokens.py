@@ -11,6 +11,7 @@ from torch import Tensor
 from transformer_fp8._attention.cache import InferenceParams, Step, on_device
 from transformer_fp8._attention.packing import Segments, check_cumulative, cumulative
 from transformer_fp8._core.checks import check_choice
+from transformer_fp8._core.torch_internals import assert_on_device
 from transformer_fp8._core.warnings import warn_once
 from transformer_fp8._parallel.context import Exchange
 
@@ -187,9 +188,9 @@ def _sort_mask(mask: Mask, mask_type: str) -> tuple[Tensor | None, Tensor | None
 @torch.compiler.assume_constant_result
 def _warn_ignored(mask_type: str) -> bool:
     warn_once(
-        f"attention_mask is ignored, as in Transformer Engine: the mask type is {mask_type!r} and "
-        f"the "
-        "mask is not a boolean [batch, 1, 1, seq] padding mask. Use the mask type 'arbitrary'."
+        "attention_mask is ignored, as by Transformer Engine's fused kernels: the mask type is "
+        f"{mask_type!r} and the mask is not a boolean [batch, 1, 1, seq] padding mask. Use the "
+        "mask type 'arbitrary'."
     )
     return True
 
@@ -203,9 +204,28 @@ def _real(mask: Tensor, shape: Any) -> Tensor:
     return ~mask[:, 0, 0].expand(shape)
 
 
+def _check_no_gaps(padded: Tensor, unpadded: Tensor | None, shape: Any) -> None:
+    """Beside input that is not packed, padded lengths may only repeat what is known."""
+    if padded is unpadded:
+        return
+    message = (
+        "cu_seqlens_q_padded and cu_seqlens_kv_padded need thd input, unless they repeat "
+        "cu_seqlens or the input's shape"
+    )
+    batch, length = shape
+    if padded.shape != (batch + 1,):
+        raise ValueError(f"{message}. They have shape {tuple(padded.shape)}.")
+    repeats = (padded.diff() == length).all()
+    if unpadded is not None and unpadded.shape == padded.shape:
+        repeats = repeats | (padded == unpadded).all()
+    if padded.is_cpu and not torch.compiler.is_compiling() and not repeats:
+        raise ValueError(f"{message}. They are {padded.tolist()}.")
+    assert_on_device(repeats, message)
+
+
 def _keep(mask: Tensor | None, lengths: Lengths, shape: Any) -> Tensor | None:
     if lengths.padded is not None:
-        raise ValueError("cu_seqlens_q_padded and cu_seqlens_kv_padded need thd input")
+        _check_no_gaps(lengths.padded, lengths.cumulative, shape)
     if mask is not None:
         return _real(mask, shape)
     if lengths.cumulative is None:

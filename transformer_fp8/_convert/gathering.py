@@ -18,6 +18,8 @@ def _check_setting(recipe: Recipe, fp8_eval: bool) -> None:
         setting = repr(recipe)
     elif any(recipe.override_linear_precision[:2]):
         setting = f"override_linear_precision={recipe.override_linear_precision}"
+    elif recipe.backward_override:
+        setting = f"backward_override={recipe.backward_override!r}"
     elif not fp8_eval:
         setting = "fp8_eval=False"
     else:

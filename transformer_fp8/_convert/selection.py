@@ -75,7 +75,7 @@ def linear_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str | None
         if isinstance(module, Fp8Module) or stock_base(module) or expert_stacks(module):
             parent = modules.get(path.rpartition(".")[0]) if path else None
             name = plain_name(path)
-            reason = _obstacle(module, parent) or _role(name, module, heads, routers)
+            reason = obstacle(module, parent) or _role(name, module, heads, routers)
             if reason is None and id(module) in wide and not isinstance(module, Fp8Module):
                 reason = "the model keeps it in FP32"
             yield name, module, reason
@@ -103,7 +103,8 @@ def router_parts(model: nn.Module) -> set[int]:
     }
 
 
-def _obstacle(module: Any, parent: nn.Module | None) -> str | None:
+def obstacle(module: Any, parent: nn.Module | None) -> str | None:
+    """Why this layer could not run as ours, whatever its role."""
     if isinstance(module, Fp8Module):
         return None
     if (stacks := expert_stacks(module)) is not None:

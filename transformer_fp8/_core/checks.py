@@ -19,6 +19,7 @@ def check_sizes(lowest: int = 1, **sizes: Any) -> None:
 
 def check_range(lowest: float, highest: float | None, **values: Any) -> None:
     for name, value in values.items():
-        if not (isinstance(value, int | float) and lowest <= value <= (highest or value)):
+        limit = value if highest is None else highest
+        if not (isinstance(value, int | float) and lowest <= value <= limit):
             expected = f"at least {lowest}" if highest is None else f"from {lowest} to {highest}"
             raise ValueError(f"{name} must be {expected}, not {value!r}")

@@ -34,6 +34,7 @@ class Precision(IntEnum):
     FP8 = 0
     FAST_FP8 = 1  # partial sums may stay in reduced precision
     HIGH = 2
+    DEQUANTIZED = 3  # HIGH for a backward product, on the values that the forward casts kept
 
 
 class Recording(IntEnum):

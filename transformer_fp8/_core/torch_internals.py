@@ -102,6 +102,13 @@ def written_tensors(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
 MOVES = (torch.ops.aten._to_copy, torch.ops.aten._pin_memory)
 
 
+class ReadOnlyTensor(Tensor):
+    """Make it in inference mode, which refuses later writes in place. It has no `.data = ...`."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    data = property(lambda self: self)  # type: ignore[assignment]
+
+
 class WrapperTensor(Tensor):
     """A tensor with no memory of its own, which handles operators in `__torch_dispatch__`."""
 

@@ -64,9 +64,15 @@ class Emulation:
 
     def sides(self, product: int, *sides: tuple[int, bool]) -> list[Tensor]:
         """What a product sees of each operand, given by its position and if it is transposed."""
-        if self.recipe.override_linear_precision[product]:
-            return [self.operands[at].t() if flip else self.operands[at] for at, flip in sides]
-        return [self.cast(*side) for side in sides]
+        if not self.recipe._high_products[product]:
+            return [self.cast(*side) for side in sides]
+        return [self._widened(at).t() if flip else self._widened(at) for at, flip in sides]
+
+    def _widened(self, position: int) -> Tensor:
+        """What a product in high precision sees."""
+        if self.recipe._dequantizes and position % ROLES != Role.GRAD_OUTPUT:
+            return self.cast(position, False)
+        return self.operands[position]
 
     def multiply(self, product: int, *sides: tuple[int, bool]) -> Tensor:
         left, right = self.sides(product, *sides)

@@ -22,7 +22,10 @@ def are_experts(module: nn.Module) -> bool:
 
 
 def recipe_as_run(recipe: Recipe) -> Recipe:
-    return Float8RowwiseScaling(override_linear_precision=recipe.override_linear_precision)
+    return Float8RowwiseScaling(
+        override_linear_precision=recipe.override_linear_precision,
+        backward_override=recipe.backward_override,
+    )
 
 
 def run(

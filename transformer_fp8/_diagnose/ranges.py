@@ -41,7 +41,7 @@ def _typical_error(values: Tensor, cast: Tensor, dim: int) -> float:
 
 def _damage(model: Emulation, position: int) -> float:
     operand, values = position % ROLES, model.operands[position]
-    forward, input_grad, weight_grad = (not high for high in model.recipe.override_linear_precision)
+    forward, input_grad, weight_grad = (not high for high in model.recipe._high_products)
     if operand == Role.GRAD_OUTPUT:
         lines = [(False, 1)] * input_grad + [(True, 1)] * weight_grad
     else:

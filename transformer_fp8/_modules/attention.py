@@ -111,8 +111,10 @@ class DotProductAttention(TensorParallel, ContextParallel, TeModule):
             self.softmax_offset = nn.Parameter(torch.zeros(own_heads, dtype=dtype, device=device))
             self._mark_split_parameters()
         self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
+        self._is_built = True
 
     def reset_parameters(self) -> None:
+        self._leave_meta_device()
         if self.softmax_type == "learnable" and self.softmax_offset is not None:
             nn.init.zeros_(self.softmax_offset)
             self._mark_split_parameters()

@@ -9,10 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from transformer_fp8._core import codec
+from transformer_fp8._core.attributes import derived
+from transformer_fp8._core.devices import working_device
 from transformer_fp8._core.specs import ROLES, TALLY_SIZE, CastSpec
+from transformer_fp8._core.torch_internals import is_dtensor
 from transformer_fp8._delayed import meta, saving
 from transformer_fp8._delayed.state import DelayedState
-from transformer_fp8._modules import parents, pickling
+from transformer_fp8._modules import main_grad, parents, pickling
 from transformer_fp8._precision.layer import Call, LayerPrecision
 from transformer_fp8._weights import encoding, freezing
 from transformer_fp8._weights.store import PlainStore, store_of
@@ -21,6 +24,23 @@ from transformer_fp8.recipe import Recipe, _check_recipe
 
 class TeModule(nn.Module):
     """Accepts Transformer Engine's `_extra_state` keys. They hold pickles, so are never opened."""
+
+    # False while the constructor runs, and in a converted layer, which resets as its stock class.
+    _is_built = False
+
+    def _leave_meta_device(self) -> None:
+        """As in Transformer Engine, `reset_parameters` gives meta parameters their memory."""
+        old = dict(self.named_parameters(recurse=False)) if self._is_built else {}
+        if not any(parameter.is_meta for parameter in old.values()):
+            return
+        # Some may have been given a place already, by tying or by FSDP2's mesh.
+        places = [p.device for p in old.values() if not p.is_meta]
+        places += [p.device_mesh.device_type for p in old.values() if is_dtensor(p)]  # type: ignore[attr-defined]
+        device = places[0] if places else working_device()
+        self._apply(lambda t: torch.empty_like(t, device=device) if t.is_meta else t, recurse=False)
+        for name, parameter in self.named_parameters(recurse=False):
+            if type(parameter) is nn.Parameter:
+                vars(parameter).update(vars(old[name]))
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, local_metadata: Any, *report: Any
@@ -35,6 +55,8 @@ class TeModule(nn.Module):
 
 
 class Fp8Module(TeModule):
+    """The base class of the layers that hold a product."""
+
     # Class-level defaults: a converted module never ran our __init__.
     fuse_wgrad_accumulation = False
     _flipped = False  # the weight is stored as [in, out]
@@ -58,6 +80,7 @@ class Fp8Module(TeModule):
         if freezing.building.enabled:
             freezing.check_freezable(self, name or type(self).__name__, None)
             freezing.freeze(self, recipe or freezing.building.recipe, at_construction=True)
+        self._is_built = True
 
     def _start(self, recipe: Recipe | None, name: str | None) -> None:
         _check_recipe(recipe, "recipe")
@@ -80,6 +103,11 @@ class Fp8Module(TeModule):
     def recipe(self) -> Recipe | None:
         """The layer's own recipe. With one, it runs in FP8 outside any `fp8_autocast`."""
         return self._precision.recipe
+
+    @derived
+    def primary_weights_in_fp8(self) -> bool:
+        """Whether the weights are frozen."""
+        return self._store.rounded
 
     @property
     def fp8_meta(self) -> dict[str, Any]:
@@ -111,6 +139,10 @@ class Fp8Module(TeModule):
             if self._tallies[0].device != parts[0].device:
                 self._start_tallies(parts[0].device)
             tallies = self._tallies[own]
+        buffer, overwrite = None, bool(is_first_microbatch)
+        if self.fuse_wgrad_accumulation and (buffer := main_grad.buffer_of(weights[0])) is not None:
+            parts = [main_grad.reporting(parts[0], weights[0])]
+            overwrite = overwrite or main_grad.is_overwritten(weights[0])
         return codec.product_arguments(
             call.plan,
             call.recording,
@@ -120,8 +152,8 @@ class Fp8Module(TeModule):
             tallies=tallies,
             cast=cast,
             hint=hint,
-            main_grad=_main_grad(weights) if self.fuse_wgrad_accumulation else None,
-            overwrite_main_grad=bool(is_first_microbatch),
+            main_grad=buffer,
+            overwrite_main_grad=overwrite,
         )
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
@@ -167,14 +199,3 @@ class Fp8Module(TeModule):
         except ValueError as error:
             *_, error_messages = report
             error_messages.append(str(error))
-
-
-def _main_grad(weights: list[Tensor]) -> Tensor | None:
-    if not (weights[0].requires_grad and torch.is_grad_enabled()):
-        return None
-    main_grad: Tensor | None = getattr(weights[0], "main_grad", None)
-    if main_grad is None:
-        raise AttributeError(
-            "fuse_wgrad_accumulation=True needs a `main_grad` tensor on the weight"
-        )
-    return main_grad

@@ -9,6 +9,7 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from transformer_fp8._core import checks, options
+from transformer_fp8._core.attributes import derived
 from transformer_fp8._core.extension import ops
 from transformer_fp8._core.specs import ACTIVATIONS
 from transformer_fp8._modules import inputs
@@ -104,6 +105,7 @@ class LayerNormLinear(Projection, LeadingNorm):
         self._finish_building(recipe, name)
 
     def reset_parameters(self) -> None:
+        self._leave_meta_device()
         self._reset_norm()
         with store_of(self).initialising(self), self._initialising():
             _initialise(*self._parts(), self._init_method)
@@ -213,6 +215,10 @@ class LayerNormMLP(TensorParallel, Fp8Module, LeadingNorm):
         self.reset_parameters()
         self._finish_building(recipe, name)
 
+    @derived
+    def use_bias(self) -> bool:
+        return self.fc1_bias is not None
+
     def _weight_names(self) -> list[list[str]]:
         return [["fc1_weight"], ["fc2_weight"]]
 
@@ -222,6 +228,7 @@ class LayerNormMLP(TensorParallel, Fp8Module, LeadingNorm):
         return {"fc1_weight": (0, rows), "fc1_bias": (0, rows), "fc2_weight": (1, (width,))}
 
     def reset_parameters(self) -> None:
+        self._leave_meta_device()
         self._reset_norm()
         with store_of(self).initialising(self), self._initialising():
             _initialise([self.fc1_weight], listed(self.fc1_bias), self._init_methods[0])

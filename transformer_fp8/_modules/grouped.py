@@ -51,7 +51,7 @@ class GroupedModule(Fp8Module):
         if casts_weights and ids.is_cuda and not torch.compiler.is_compiling():
             _warn_of_few_rows(ids.numel() / experts)
         tiles = [self._has_tiles(weights, index) for index, weights in enumerate(products)]
-        is_wide = call.recipe is None or any(call.recipe.override_linear_precision)
+        is_wide = call.recipe is None or any(call.recipe._high_products)
         # Where one product needs the counts on the host, they are read once for all.
         needs_host = any(tiles) or ((is_wide or has_wide_products) and not _runs_in_bf16(input))
         return routing.route(ids, experts, may_stay_on_device=not needs_host)

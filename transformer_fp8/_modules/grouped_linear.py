@@ -92,6 +92,7 @@ class GroupedLinear(GroupedModule):
         return [getattr(self, f"weight{expert}") for expert in experts], biases
 
     def reset_parameters(self) -> None:
+        self._leave_meta_device()
         with store_of(self).initialising(self), torch.no_grad():
             weights, biases = self._parts()
             for weight in weights:

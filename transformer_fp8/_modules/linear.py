@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from transformer_fp8._core import checks, options
+from transformer_fp8._core.attributes import derived
 from transformer_fp8._core.extension import ops
 from transformer_fp8._core.torch_internals import is_dtensor
 from transformer_fp8._modules import inputs
@@ -83,6 +84,10 @@ class Projection(TensorParallel, Fp8Module):
         bias = joined(biases)
         own_tokens = self.sequence_parallel and self.parallel_mode != "column"
         return self._summing_gradient(bias) if own_tokens and bias is not None else bias
+
+    @derived
+    def use_bias(self) -> bool:
+        return bool(self._parts()[1])
 
     def _weight_names(self) -> list[list[str]]:
         return [[prefix + "weight" for prefix in self._prefixes]]
@@ -161,13 +166,15 @@ class Linear(Projection, nn.Linear):
         self._finish_building(recipe, name)
 
     def reset_parameters(self) -> None:
+        self._leave_meta_device()
         with store_of(self).initialising(self), self._initialising():
             self._initialise()
 
     def _initialise(self) -> None:
         tracked = self.get_rng_state_tracker is not None and self.tp_size > 1
         if self._init_method is None and self._prefixes == ("",) and not tracked:
-            return nn.Linear.reset_parameters(self)
+            # Not by the name nn.Linear, which Lightning rebinds to this class.
+            return super().reset_parameters()
         weights, biases = self._parts()
         fan_in = self.in_features * (self.tp_size if self.parallel_mode == "row" else 1)
         bound = 1 / math.sqrt(max(fan_in, 1))
@@ -184,14 +191,22 @@ class Linear(Projection, nn.Linear):
 
     def forward(
         self,
-        input: Tensor,
+        input: Tensor = None,  # type: ignore[assignment]
         is_first_microbatch: bool | None = None,
         *,
+        inp: Tensor | None = None,
         _keep: Tensor | None = None,
         _adds_bias: bool = False,
         **unsupported: Any,
     ) -> Any:
-        """`is_first_microbatch=True` keeps the cast weight for the calls that pass False."""
+        """`is_first_microbatch=True` keeps the cast weight for the calls that pass False.
+
+        `inp` is Transformer Engine's name for `input`.
+        """
+        if input is None and inp is not None:
+            input = inp
+        elif input is None or isinstance(inp, Tensor):
+            raise TypeError("Linear.forward takes one tensor, as either input or inp")
         if unsupported:
             options.reject_unsupported("Linear.forward", unsupported)
         if inputs.is_unusual(input) and not self._is_stock_for(input):

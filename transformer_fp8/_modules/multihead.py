@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from transformer_fp8._attention.cache import InferenceParams
+from transformer_fp8._attention.cache import InferenceParams, Step
 from transformer_fp8._attention.rotary import rotated
 from transformer_fp8._attention.scores import Window
 from transformer_fp8._attention.shared import find_all_tokens, of_own_keys, of_own_queries
@@ -19,6 +19,7 @@ from transformer_fp8._attention.tokens import (
     without_padding,
 )
 from transformer_fp8._core import checks, options
+from transformer_fp8._core.attributes import kept_at
 from transformer_fp8._core.extension import ops
 from transformer_fp8._core.warnings import warn_once
 from transformer_fp8._modules import inputs
@@ -33,7 +34,7 @@ from transformer_fp8._parallel.tensor import GetTracker, TensorParallel
 from transformer_fp8.recipe import Recipe
 
 
-class _L2Normalization(nn.Module):
+class _L2Normalization(TeModule):
     """x / sqrt(sum(x^2) + eps), which is an RMSNorm with a fixed gain."""
 
     def __init__(self, eps: float) -> None:
@@ -56,6 +57,11 @@ class MultiheadAttention(TensorParallel, ContextParallel, TeModule):
     the other parallel options are `Linear`'s. `softmax_type` adds attention sinks, as in
     `DotProductAttention`.
     """
+
+    attn_mask_type = kept_at("core_attention.attn_mask_type")
+    window_size = kept_at("core_attention.window_size")
+    bottom_right_diagonal = kept_at("core_attention.bottom_right_diagonal")
+    qkv_format = kept_at("core_attention.qkv_format")
 
     def __init__(
         self,
@@ -251,6 +257,7 @@ class MultiheadAttention(TensorParallel, ContextParallel, TeModule):
         inference_params: InferenceParams | None = None,
         rotary_pos_emb: Tensor | tuple[Tensor, Tensor] | None = None,
         _tokens: Tokens | None = None,
+        _query_step: Step | None = None,
         _skip: Skip | None = None,
         _adds_bias: bool = False,
         **core_options: Any,
@@ -292,11 +299,15 @@ class MultiheadAttention(TensorParallel, ContextParallel, TeModule):
             query, key, value = self._split(first, (group, 1, 1))
 
         positioned = self.q_norm is not None or rotary_pos_emb is not None
+        # A decoder's cross-attention has no cache, but its queries come after the cached tokens.
+        steps = (_query_step or tokens.step, tokens.step)
         if positioned and tokens.exchanges:
             # After the exchange, when the tokens are all here and in order.
-            core_options["_position"] = lambda q, k: self._position(q, k, rotary_pos_emb, tokens)
+            core_options["_position"] = lambda q, k: self._position(
+                q, k, rotary_pos_emb, tokens, steps
+            )
         elif positioned:
-            query, key = self._position(query, key, rotary_pos_emb, tokens)
+            query, key = self._position(query, key, rotary_pos_emb, tokens, steps)
             # Or this view would keep the whole projection alive until backward.
             value = value.contiguous()
         context = self.core_attention(
@@ -335,18 +346,20 @@ class MultiheadAttention(TensorParallel, ContextParallel, TeModule):
         heads = torch.unflatten(projected, -1, (groups * sum(heads_per_group), self.head_dim))
         return list(heads.split([groups * count for count in heads_per_group], -2))
 
-    def _position(self, query: Tensor, key: Tensor, table: Any, tokens: Tokens) -> list[Tensor]:
+    def _position(
+        self, query: Tensor, key: Tensor, table: Any, tokens: Tokens, steps: tuple[Step | None, ...]
+    ) -> list[Tensor]:
         """Rotary embedding and QK norm, in the chosen order."""
         tables = table if isinstance(table, tuple | list) else (table, table)
         results = []
         sides = (tokens.queries, tokens.keys)
-        for heads, norm, angles, side in zip(
-            (query, key), (self.q_norm, self.k_norm), tables, sides, strict=True
+        for heads, norm, angles, side, step in zip(
+            (query, key), (self.q_norm, self.k_norm), tables, sides, steps, strict=True
         ):
             if norm is not None and self.qk_norm_before_rope:
                 heads = norm(heads)
             if angles is not None:
-                heads = rotated(heads, angles, side, tokens.step, self.rotary_pos_interleaved)
+                heads = rotated(heads, angles, side, step, self.rotary_pos_interleaved)
             if norm is not None and not self.qk_norm_before_rope:
                 heads = norm(heads)
             results.append(heads)

@@ -70,8 +70,10 @@ class _Norm(TensorParallel, TeModule):
             for parameter in self.parameters():
                 vars(parameter)["sequence_parallel"] = True
         self.reset_parameters()
+        self._is_built = True
 
     def reset_parameters(self) -> None:
+        self._leave_meta_device()
         _reset(self.weight, self.bias, self.zero_centered_gamma)
 
     def forward(self, input: Tensor, *, _keep: Tensor | None = None) -> Tensor:

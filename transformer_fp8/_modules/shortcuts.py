@@ -33,7 +33,7 @@ def passes_input(skip: Skip | None, input: Tensor) -> bool:
 def is_private(child: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether only the parent sees what the child returns, which may then be unusual."""
     return (
-        type(child) is kind
+        (type(child) is kind or type(child).__dict__.get("_alias_of") is kind)
         and not torch_internals.is_watched(child)
         and not torch_internals.has_global_hooks()
     )

@@ -12,6 +12,7 @@ from transformer_fp8._attention.scores import Window
 from transformer_fp8._attention.shared import of_own_queries
 from transformer_fp8._attention.tokens import Mask, Tokens, take_lengths
 from transformer_fp8._core import checks, options
+from transformer_fp8._core.attributes import derived, kept_at
 from transformer_fp8._core.extension import ops
 from transformer_fp8._modules import inputs
 from transformer_fp8._modules.base import TeModule
@@ -43,6 +44,14 @@ class TransformerLayer(TensorParallel, ContextParallel, TeModule):
     `set_parallel_mode` divides the heads and the MLP's width among the ranks of `tp_group`; the
     other parallel options are `Linear`'s.
     """
+
+    self_attn_mask_type = kept_at("self_attention.core_attention.attn_mask_type")
+    window_size = kept_at("self_attention.core_attention.window_size")
+    bottom_right_diagonal = kept_at("self_attention.core_attention.bottom_right_diagonal")
+    enc_dec_attn_mask_type = kept_at("inter_attention.core_attention.attn_mask_type")
+    enc_dec_window_size = kept_at("inter_attention.core_attention.window_size")
+    enc_dec_bottom_right_diagonal = kept_at("inter_attention.core_attention.bottom_right_diagonal")
+    attn_input_format = derived(lambda layer: layer.self_attention.qkv_format)
 
     def __init__(
         self,
@@ -272,6 +281,8 @@ class TransformerLayer(TensorParallel, ContextParallel, TeModule):
                 window_size=enc_dec_window_size,
                 bottom_right_diagonal=enc_dec_bottom_right_diagonal,
                 is_first_microbatch=is_first_microbatch,
+                rotary_pos_emb=rotary_pos_emb,
+                _query_step=tokens.step,
                 _tokens=cross if keep is None else cross._replace(queries=tokens.queries),
                 **_shortcuts(self.inter_attention, MultiheadAttention, skip),
                 **core_options,

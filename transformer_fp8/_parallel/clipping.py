@@ -13,10 +13,15 @@ from transformer_fp8._core.torch_internals import is_dtensor
 from transformer_fp8._parallel.tensor import TensorParallel
 
 
+def _gradient(parameter: Tensor) -> Tensor | None:
+    """Under `fuse_wgrad_accumulation` it is in `main_grad`, and any `.grad` is a placeholder."""
+    if parameter.grad is None or getattr(parameter, "grad_added_to_main_grad", False):
+        return getattr(parameter, "main_grad", None)
+    return parameter.grad
+
+
 def _gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
-    """A weight under `fuse_wgrad_accumulation` has only its `main_grad`."""
-    found = (getattr(p, "main_grad", None) if p.grad is None else p.grad for p in parameters)
-    return [gradient for gradient in found if gradient is not None]
+    return [gradient for gradient in map(_gradient, parameters) if gradient is not None]
 
 
 def _norm(parameters: list[Tensor], norm_type: float) -> Tensor:

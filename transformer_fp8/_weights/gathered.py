@@ -104,7 +104,10 @@ class GatheredStore(PlainStore):
             _warn_not_sharded()
             return super().operands(layer, call, parts, index, None)
         plan = call.plan
-        if plan.forward is Precision.HIGH or plan.input_grad is Precision.HIGH:
+        if plan.forward is Precision.HIGH or plan.input_grad in (
+            Precision.HIGH,
+            Precision.DEQUANTIZED,
+        ):
             raise RuntimeError(
                 "this call needs a weight in high precision, but with fp8_all_gather=True it was "
                 "gathered in FP8. Leave FP8 on, or convert without fp8_all_gather."

@@ -1,0 +1,1 @@
+"""Standing in for Transformer Engine, when a program asks for that."""
