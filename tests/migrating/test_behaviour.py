@@ -155,6 +155,13 @@ def test_rotary_frequencies_are_real_in_a_model_on_meta():
     assert layer(torch.empty(4, 1, 16, device="meta"), rotary_pos_emb=rope(4)).is_meta
 
 
+def test_assigned_frequencies_stay_in_checkpoints_but_are_not_required():
+    rope = te.RotaryPositionEmbedding(4)
+    rope.inv_freq = nn.Buffer(torch.tensor([1.0, 0.5]), persistent=False)
+    assert rope.state_dict()["inv_freq"].tolist() == [1.0, 0.5]
+    assert rope.load_state_dict({}).missing_keys == []
+
+
 def test_the_l2_norms_extra_state_is_accepted():
     attention = te.MultiheadAttention(16, 2, qk_norm_type="L2Normalization")
     state = attention.state_dict() | {"q_norm._extra_state": torch.empty(0, dtype=torch.uint8)}

@@ -29,6 +29,7 @@ class RotaryPositionEmbedding(nn.Module):
     """
 
     inv_freq: Tensor
+    _is_optional = False  # whether a state dict may lack the frequencies
 
     def __init__(
         self,
@@ -61,6 +62,23 @@ class RotaryPositionEmbedding(nn.Module):
         steps = torch.arange(0, self.dim, 2, dtype=torch.float32, device=device)
         frequencies: Tensor = 1 / self.rotary_base ** (steps / self.dim)
         return frequencies
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Models assign transformers' frequencies, which are marked to stay out of checkpoints.
+
+        Nothing would compute them again, so `from_pretrained` would leave them as garbage.
+        """
+        if name == "inv_freq" and not getattr(value, "persistent", True):
+            self._is_optional, value = True, value.detach()
+        super().__setattr__(name, value)
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, local_metadata: Any, *report: Any
+    ) -> None:
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *report)
+        _, missing_keys, _, _ = report
+        if self._is_optional and prefix + "inv_freq" in missing_keys:
+            missing_keys.remove(prefix + "inv_freq")
 
     def reset_parameters(self) -> None:
         self.inv_freq = self._frequencies(_real(self.inv_freq.device))
