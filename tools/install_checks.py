@@ -2,6 +2,7 @@
 
 Each case builds from cold, so this is not part of the tests. New environments borrow the torch of
 the Python that runs this script, and pip must leave it alone. No case sees the machine's toolkit.
+The case `git` is a CPU user's, and needs a machine with no NVIDIA driver.
 """
 
 from __future__ import annotations
@@ -29,9 +30,8 @@ NOT_BORROWED = re.compile(
 
 def without_toolkit(work: Path) -> dict[str, str]:
     hidden = ("TORCH_CUDA_ARCH_LIST", "CUDA_PATH", "CUDACXX", "LIBRARY_PATH", "CPATH")
-    path = [folder for folder in os.get_exec_path() if not Path(folder, "nvcc").exists()]
     kept = {name: value for name, value in os.environ.items() if name not in hidden}
-    return kept | {"CUDA_HOME": str(work), "PATH": os.pathsep.join(path)}
+    return kept | {"CUDA_HOME": str(work)}
 
 
 def run(*command: str | Path, cwd: Path, expect: int = 0, **environment: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 def unoffered(name: str, module: str, way_out: str) -> Any:
     """It can be imported, subclassed and given to `isinstance`, but nothing is an instance."""
-    message = f"{name} is not implemented in transformer_fp8. {way_out}."
+    message = f"{module}.{name} is not implemented. {way_out}."
 
     def refuse(*_: Any, **__: Any) -> NoReturn:
         raise NotImplementedError(message)
