@@ -28,7 +28,7 @@ _candidates: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def watch() -> None:
-    register_module_module_registration_hook(_on_new_child)
+    register_module_module_registration_hook(_on_new_child)  # type: ignore[arg-type]
     Linear.__getattr__ = _with_whole_weight  # type: ignore[method-assign, assignment]
 
 
