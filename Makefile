@@ -8,7 +8,7 @@ CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu
 # A rank for each GPU, or two on a CPU.
 RANKS ?= $(shell $(BIN)/python -c 'import torch; print(torch.cuda.device_count() or 2)')
 
-.PHONY: example test lint bench
+.PHONY: example test lint bench ALWAYS
 
 example: $(VENV)/.built
 	GLOO_SOCKET_IFNAME=$(if $(filter Darwin,$(shell uname)),lo0,lo) $(BIN)/torchrun \
@@ -35,10 +35,10 @@ $(VENV)/.torch:
 	touch $@
 
 # The checks compile the CUDA sources even with no card, so they take nvcc from pip if need be.
-$(VENV)/.nvcc: $(VENV)/.torch
+$(VENV)/.nvcc: $(VENV)/.torch ALWAYS
 	$(BIN)/python build_backend/toolkit.py > $@.txt
-	xargs -r $(BIN)/pip install --quiet < $@.txt
-	touch $@
+	if grep -q . $@.txt; then $(BIN)/pip install --quiet --requirement $@.txt && touch $@; fi
+	test -e $@ || touch $@
 
 $(VENV)/.built: $(if $(filter test lint,$(MAKECMDGOALS)),$(VENV)/.nvcc)
 $(VENV)/.built: $(VENV)/.torch pyproject.toml $(NATIVE)

@@ -133,7 +133,7 @@ def _requirement(torch: Torch | None) -> str:
         extras += ",cublas"
     described = _installed(_site(torch), "torch")
     needs = "\n".join((described and described.requires) or ())
-    pin = re.search(r"^cuda-toolkit\b[^=\n]*==([\d.]*\d)\b(?!\.\*)", needs, re.MULTILINE)
+    pin = re.search(r"^cuda-toolkit\b[^=\n]*==([\d.*]+)", needs, re.MULTILINE)
     return f"cuda-toolkit[{extras}]=={pin[1] if pin else f'{torch.cuda}.*'}"
 
 
@@ -159,7 +159,9 @@ def _assembled(torch: Torch, compiler: Path) -> Toolkit:
             links |= {home / folder / entry.name: entry for entry in (root / folder).glob("*")}
         for library in (root / "lib").glob("*"):
             unversioned = re.sub(r"\.so\.[\d.]+$", ".so", library.name)
-            links |= {home / "lib64" / name: library for name in (library.name, unversioned)}
+            # nvcc 13.0 looks in lib64, and 13.2 in lib.
+            for folder in ("lib", "lib64"):
+                links |= {home / folder / name: library for name in (library.name, unversioned)}
     for link, target in links.items():
         if not link.is_symlink() or link.readlink() != target:
             link.parent.mkdir(parents=True, exist_ok=True)

@@ -56,6 +56,11 @@ def test_every_part_is_pinned_to_the_toolkit_that_torch_requires(torch):
         toolkit.find(torch)
 
 
+def test_a_looser_pin_of_torchs_is_taken_as_it_is(torch, tmp_path):
+    install(tmp_path / "site", "torch", "2.16.0", "Requires-Dist: cuda-toolkit[cudart]==13.2.*")
+    assert toolkit.missing_packages(torch) == [PINNED.replace("13.2.2", "13.2.*")]
+
+
 def test_a_torch_from_elsewhere_gets_its_minor_version_and_cublas(torch, tmp_path):
     other = Torch(str(tmp_path / "conda/torch"), "2.16.0", "13.1")
     wanted = "cuda-toolkit[nvcc,nvvm,crt,cudart,cccl,cublas]==13.1.*"
@@ -90,7 +95,7 @@ def test_the_packages_become_one_toolkit(torch, tmp_path, place):
     home = toolkit.find(torch).nvcc.parent.parent
     assert (home / "bin/nvcc").resolve() == tmp_path / place / "nvidia/cu13/bin/nvcc"
     wanted = ["include/crt/host_config.h", "include/cublasLt.h", "lib64/libcudart.so"]
-    assert [file for file in (*wanted, "lib64/libcublasLt.so") if not (home / file).exists()] == []
+    assert [file for file in (*wanted, "lib/libcublasLt.so") if not (home / file).exists()] == []
 
 
 def test_a_new_build_environment_takes_over_the_same_folder(torch, tmp_path, monkeypatch):
