@@ -15,6 +15,7 @@ import models
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from ranks import run_ranks
 from torch import nn
 
@@ -60,6 +61,13 @@ def look_around(rank, folder):
         assert {part.__module__ for part in each.modules()} == {"transformer_engine.pytorch"}
     assert ours.Linear.__module__ == "transformer_fp8.pytorch"
 
+    class Model(transformers.PreTrainedModel):
+        def __init__(self):
+            super().__init__(transformers.PretrainedConfig())
+            self.layer = layer
+            self.post_init()
+
+    Model()
     split = layer.inter_attention.key_value
     assert torch.equal(split.weight, torch.cat([split.key_weight, split.value_weight]))
     with torch.no_grad(), pytest.raises(RuntimeError, match="nference tensor"):
@@ -67,9 +75,15 @@ def look_around(rank, folder):
     with pytest.raises(AttributeError):
         split.weight.data = torch.zeros(32, 16)
 
-    fused = te.Linear(16, 16, recipe=ours.Float8CurrentScaling())
-    input = torch.randn(2, 16)
-    assert torch.equal(torch.compile(fused, backend="eager", fullgraph=True)(input), fused(input))
+    # What a user assigns is not taken for a framework's copy.
+    model, loaded = nn.Sequential(ours.LayerNorm(16)), te.LayerNorm(16)
+    loaded.load_state_dict(model[0].state_dict())
+    for mine in (te.LayerNorm(16), loaded, te.LayerNorm(16, eps=0.1).bfloat16().float()):
+        model[0] = mine
+        assert model[0] is mine
+
+    in_fp8, input = te.Linear(16, 16, recipe=ours.Float8CurrentScaling()), torch.randn(2, 16)
+    assert torch.equal(torch.compile(in_fp8, backend="eager", fullgraph=True)(input), in_fp8(input))
     return True
 
 
@@ -148,7 +162,7 @@ def as_launched(rank):
     return alias()
 
 
-def with_accelerate(rank):
+def with_accelerate(rank, folder):
     te = as_launched(rank)
     from accelerate import Accelerator
     from accelerate.utils import TERecipeKwargs
@@ -163,6 +177,24 @@ def with_accelerate(rank):
             optimizer.step()
             optimizer.zero_grad()
         settings |= assert_moved_like(model, twin)
+
+    accelerator.free_memory()
+    model = models.tiny()
+    prepared, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), RATE))
+    accelerator.register_for_checkpointing(ours.ScalingState(model))
+
+    def train():
+        for step in range(STEPS):
+            accelerator.backward(loss := prepared(**batch(step, rank))["loss"])
+            optimizer.step()
+            optimizer.zero_grad()
+        return loss.item()
+
+    train()
+    accelerator.save_state(folder)
+    expected = train()
+    accelerator.load_state(folder)
+    assert train() == expected
     return sorted(settings)
 
 
@@ -182,14 +214,22 @@ def with_lightning(rank, folder):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), RATE)
 
-    def fit(model, **precision):
+    loader = torch.utils.data.DataLoader([batch(step, rank) for step in range(STEPS)], None)
+
+    def fit(model, checkpoint=None, epochs=1, **precision):
         size = dist.get_world_size()
-        quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+        quiet = {
+            "logger": False,
+            "enable_progress_bar": False,
+            "enable_checkpointing": False,
+            "use_distributed_sampler": False,
+        }
         place = {"accelerator": "cpu", "devices": size, "strategy": "ddp" if size > 1 else "auto"}
         trainer = lightning.Trainer(
-            max_epochs=1, default_root_dir=folder, **quiet, **place, **precision
+            max_epochs=epochs, default_root_dir=folder, **quiet, **place, **precision
         )
-        trainer.fit(Lit(model), iter([batch(step, rank) for step in range(STEPS)]))
+        trainer.fit(Lit(model), loader, ckpt_path=checkpoint)
+        return trainer
 
     settings = set()
     for model, twin in subjects(te):
@@ -206,6 +246,13 @@ def with_lightning(rank, folder):
     fit(model, precision="transformer-engine")
     assert model.model.layers[0].mlp.up_proj.fp8_meta["scaling_fwd"].amax_history.any()
 
+    switch = {"precision": "transformer-engine"}
+    whole, first, resumed = (ours.convert(models.tiny()) for _ in range(3))
+    fit(whole, epochs=2, **switch)
+    fit(first, **switch).save_checkpoint(folder / "half.ckpt")
+    fit(resumed, folder / "half.ckpt", epochs=2, **switch)
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
     plugin = TransformerEnginePrecision(weights_dtype=torch.bfloat16, replace_layers=True)
     with plugin.module_init_context():
         built = nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16))
@@ -214,8 +261,8 @@ def with_lightning(rank, folder):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_accelerate_trains_with_its_own_recipe(ranks):
-    assert run_ranks(ranks, with_accelerate) == [[(3, 1)]] * ranks
+def test_accelerate_trains_with_its_own_recipe(ranks, tmp_path):
+    assert run_ranks(ranks, with_accelerate, tmp_path) == [[(3, 1)]] * ranks
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -224,7 +271,7 @@ def test_lightning_trains_with_its_own_recipe(ranks, tmp_path):
 
 
 def convert_and_merge(rank):
-    te = as_launched(rank)
+    as_launched(rank)
     import peft
     from accelerate import Accelerator
     from accelerate.utils import convert_model
@@ -233,11 +280,25 @@ def convert_and_merge(rank):
     Accelerator(cpu=True)  # its pass reads this state
     passes = [convert_model, TransformerEnginePrecision(weights_dtype=torch.float32).convert_module]
     for run_pass in map(torch.no_grad(), passes):
-        frozen = ours.freeze(nn.Sequential(nn.Linear(16, 16)))
-        attention = nn.MultiheadAttention(16, 2)  # it never calls its out_proj
-        kept = frozen[0], attention.out_proj
-        run_pass(nn.ModuleList([frozen, attention]))
-        assert (frozen[0], attention.out_proj) == kept
+        unloaded = ours.LayerNorm(16, zero_centered_gamma=True)
+        nn.init.constant_(unloaded.weight, torch.nan)
+        hooked = nn.Linear(16, 16)
+        hooked.register_forward_hook(lambda *_: None)
+        model = nn.Sequential(
+            ours.freeze(nn.Sequential(nn.Linear(16, 16))),
+            ours.convert(nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16)), skip=["1"]),
+            nn.MultiheadAttention(16, 2),  # it never calls its out_proj
+            unloaded,
+            hooked,
+        )
+        before = list(model.modules())
+        run_pass(model)
+        assert list(model.modules()) == before
+        assert isinstance(hooked, ours.Linear)
+        with torch.device("meta"):
+            model = nn.Sequential(ours.Linear(16, 16, return_bias=True))
+            run_pass(model)
+        assert model[0].return_bias
 
         for prepare in (lambda model: model, ours.convert):
             config = peft.LoraConfig(r=16, target_modules=["q_proj"], init_lora_weights=False)
@@ -250,10 +311,7 @@ def convert_and_merge(rank):
             merged = model.merge_and_unload().model.layers[0].self_attn.q_proj
             assert torch.equal(merged.weight, expected)
 
-    # A layer that its user has built and put in place is not taken for a pass's copy.
-    model, mine = nn.Sequential(ours.Linear(16, 16)), te.Linear(16, 16)
-    model[0] = mine
-    return model[0] is mine
+    return True
 
 
 def test_the_passes_keep_frozen_layers_and_adapters_that_merge():

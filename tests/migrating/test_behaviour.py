@@ -72,6 +72,18 @@ def test_an_assigned_option_takes_effect(name, value):
     assert not torch.equal(before, expected)
 
 
+def test_a_subclass_keeps_its_own_use_of_an_options_name():
+    class Windows(te.TransformerLayer):
+        def __init__(self):
+            self.attn_input_format = "mine"
+            super().__init__(16, 32, 2)
+            self.window_size = 7
+
+    layer = Windows()
+    assert (layer.attn_input_format, layer.window_size) == ("mine", 7)
+    assert layer(torch.randn(3, 1, 16)).shape == (3, 1, 16)
+
+
 def test_dense_input_takes_padded_lengths_only_if_they_add_nothing():
     heads, attention = torch.randn(3, 4, 2, 2, 8), te.DotProductAttention(2, 8)
     real = torch.tensor([0, 3, 5], dtype=torch.int32)
@@ -100,15 +112,18 @@ def test_a_weight_can_have_its_main_grad_replaced(fp8, overwrite, expected):
     assert layer.weight.grad is None
 
 
-def test_a_wrapper_that_asks_is_told_of_main_grad_before_its_hook_runs():
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_wrapper_that_asks_is_told_of_main_grad_before_its_hook_runs(compiled):
     layer, seen = accumulating(grad_added_to_main_grad=False), []
     layer.weight.register_post_accumulate_grad_hook(
-        lambda weight: seen.append((weight.grad_added_to_main_grad, weight.grad.any().item()))
+        lambda w: seen.append(
+            (w.grad_added_to_main_grad, w.grad.any().item(), w.main_grad.min().item())
+        )
     )
-    output = layer(torch.ones(1, 16))
+    output = torch.compile(layer, backend="aot_eager", disable=not compiled)(torch.ones(1, 16))
     assert not layer.weight.grad_added_to_main_grad
     output.sum().backward()
-    assert seen == [(True, False)]
+    assert seen == [(True, False, 101)]
     assert clip_grad_norm_(layer, 1e9) == 16 * 101
 
 
@@ -158,8 +173,13 @@ def test_rotary_frequencies_are_real_in_a_model_on_meta():
 def test_assigned_frequencies_stay_in_checkpoints_but_are_not_required():
     rope = te.RotaryPositionEmbedding(4)
     rope.inv_freq = nn.Buffer(torch.tensor([1.0, 0.5]), persistent=False)
+    rope.reset_parameters()
     assert rope.state_dict()["inv_freq"].tolist() == [1.0, 0.5]
     assert rope.load_state_dict({}).missing_keys == []
+    rope.inv_freq = nn.Buffer(torch.empty(2, device="meta"), persistent=False)
+    assert rope.to_empty(device="cpu").load_state_dict({}, strict=False).missing_keys == [
+        "inv_freq"
+    ]
 
 
 def test_the_l2_norms_extra_state_is_accepted():

@@ -53,6 +53,12 @@ def test_rotation_follows_each_tokens_position(backend, format, cp_size, cp_rank
     torch.testing.assert_close(*gradients)
 
 
+def test_each_channel_may_have_an_angle_of_its_own():
+    heads, angles = torch.randn(2, 5, 3, 8), torch.randn(5, 1, 1, 6)
+    output = rope.apply_rotary_pos_emb(heads, angles, "bshd")
+    torch.testing.assert_close(output, reference.rotate(heads, angles, False))
+
+
 def test_a_groups_queries_and_key_are_turned_and_its_value_is_not():
     angles = te.RotaryPositionEmbedding(8, interleaved=True)(5)
     qkv = torch.randn(1, 5, 3, 32)
@@ -73,6 +79,7 @@ def test_a_groups_queries_and_key_are_turned_and_its_value_is_not():
         ({"cu_seqlens": torch.tensor([0, 4])}, "takes no cu_seqlens"),
         ({"cp_size": 11}, "40 positions, but 44"),
         ({"cp_rank": 1}, "cp_rank"),
+        ({"interleaved": True}, "needs freqs from"),
         ({"start_positions": torch.tensor([0])}, "does not cover 2 sequences"),
         ({"start_positions": torch.tensor([0, 37])}, "too few positions"),
     ],

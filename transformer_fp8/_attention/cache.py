@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections import OrderedDict
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -115,14 +115,15 @@ class InferenceParams:
         )
 
     @derived
-    def sequences(self) -> OrderedDict[int, int]:
+    def sequences(self) -> Mapping[int, int]:
         """Each sequence's length, with the tokens of the latest `pre_step`."""
-        return OrderedDict((id, length) for id, (_, length) in self._sequences.items())
+        return MappingProxyType({id: length for id, (_, length) in self._sequences.items()})
 
     @derived
-    def sequences_pre_step(self) -> OrderedDict[int, int]:
+    def sequences_pre_step(self) -> Mapping[int, int]:
         """Each sequence's length without those tokens."""
-        return OrderedDict(zip(self._sequences, self._step.past if self._step else (), strict=True))
+        past = self._step.past if self._step else []
+        return MappingProxyType(dict(zip(self._sequences, past, strict=True)))
 
     def get_seqlens_pre_step(self) -> Tensor:
         """The same as a tensor of `max_batch_size` entries, for `apply_rotary_pos_emb`."""

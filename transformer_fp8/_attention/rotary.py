@@ -29,7 +29,7 @@ class RotaryPositionEmbedding(nn.Module):
     """
 
     inv_freq: Tensor
-    _is_optional = False  # whether a state dict may lack the frequencies
+    _given: Tensor | None = None  # transformers' frequencies, if they were assigned
 
     def __init__(
         self,
@@ -59,6 +59,8 @@ class RotaryPositionEmbedding(nn.Module):
         self.register_buffer("inv_freq", self._frequencies(_real(torch.get_default_device())))
 
     def _frequencies(self, device: torch.device) -> Tensor:
+        if self._given is not None and not self._given.is_meta:
+            return self._given.to(device, copy=True)
         steps = torch.arange(0, self.dim, 2, dtype=torch.float32, device=device)
         frequencies: Tensor = 1 / self.rotary_base ** (steps / self.dim)
         return frequencies
@@ -69,7 +71,8 @@ class RotaryPositionEmbedding(nn.Module):
         Nothing would compute them again, so `from_pretrained` would leave them as garbage.
         """
         if name == "inv_freq" and not getattr(value, "persistent", True):
-            self._is_optional, value = True, value.detach()
+            value = value.detach()
+            self._given = value.clone()
         super().__setattr__(name, value)
 
     def _load_from_state_dict(
@@ -77,7 +80,8 @@ class RotaryPositionEmbedding(nn.Module):
     ) -> None:
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *report)
         _, missing_keys, _, _ = report
-        if self._is_optional and prefix + "inv_freq" in missing_keys:
+        is_known = self._given is not None and not self._given.is_meta
+        if is_known and prefix + "inv_freq" in missing_keys:
             missing_keys.remove(prefix + "inv_freq")
 
     def reset_parameters(self) -> None:

@@ -113,7 +113,9 @@ class DotProductAttention(TensorParallel, ContextParallel, TeModule):
         self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
         self._is_built = True
 
-    def reset_parameters(self) -> None:
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        if defer_init:
+            return
         self._leave_meta_device()
         if self.softmax_type == "learnable" and self.softmax_offset is not None:
             nn.init.zeros_(self.softmax_offset)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -155,6 +156,14 @@ class Fp8Module(TeModule):
             main_grad=buffer,
             overwrite_main_grad=overwrite,
         )
+
+    def _operator(self, operator: Any) -> Any:
+        """What to call with the arguments of `_product`."""
+        if self.fuse_wgrad_accumulation and any(
+            main_grad.wants_report(getattr(self, names[0])) for names in self._weight_names()
+        ):
+            return functools.partial(main_grad.call_eagerly, operator)
+        return operator
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if isinstance(param, nn.Parameter):

@@ -104,7 +104,9 @@ class LayerNormLinear(Projection, LeadingNorm):
         self.reset_parameters()
         self._finish_building(recipe, name)
 
-    def reset_parameters(self) -> None:
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        if defer_init:
+            return
         self._leave_meta_device()
         self._reset_norm()
         with store_of(self).initialising(self), self._initialising():
@@ -129,7 +131,7 @@ class LayerNormLinear(Projection, LeadingNorm):
             call, weights, [] if self.return_bias else biases, is_first_microbatch
         )
         passes = passes_input(_skip, inp)
-        outputs = ops.norm_linear.default(
+        outputs = self._operator(ops.norm_linear.default)(
             inp, *self._norm(), *product, _keep, passes, _split, *self._parallel
         )
         if _skip is not None and passes:
@@ -227,7 +229,9 @@ class LayerNormMLP(TensorParallel, Fp8Module, LeadingNorm):
         rows = (width, width) if self.activation in _GATED else (width,)
         return {"fc1_weight": (0, rows), "fc1_bias": (0, rows), "fc2_weight": (1, (width,))}
 
-    def reset_parameters(self) -> None:
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        if defer_init:
+            return
         self._leave_meta_device()
         self._reset_norm()
         with store_of(self).initialising(self), self._initialising():
@@ -261,7 +265,7 @@ class LayerNormMLP(TensorParallel, Fp8Module, LeadingNorm):
                 call, [self.fc1_weight], listed(self.fc1_bias), is_first_microbatch
             )
             second = self._product(call, [self.fc2_weight], last_bias, is_first_microbatch, index=1)
-            return ops.mlp.default(
+            return self._operator(ops.mlp.default)(
                 input,
                 *self._norm(),
                 *self._activation(),

@@ -91,7 +91,9 @@ class GroupedLinear(GroupedModule):
         biases = listed(*[getattr(self, f"bias{expert}") for expert in experts])
         return [getattr(self, f"weight{expert}") for expert in experts], biases
 
-    def reset_parameters(self) -> None:
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        if defer_init:
+            return
         self._leave_meta_device()
         with store_of(self).initialising(self), torch.no_grad():
             weights, biases = self._parts()

@@ -165,7 +165,9 @@ class Linear(Projection, nn.Linear):
         self.reset_parameters()
         self._finish_building(recipe, name)
 
-    def reset_parameters(self) -> None:
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        if defer_init:
+            return
         self._leave_meta_device()
         with store_of(self).initialising(self), self._initialising():
             self._initialise()
@@ -229,7 +231,7 @@ class Linear(Projection, nn.Linear):
             output = self._on_shards(call or FP8_OFF, input, weights, added, is_first_microbatch)
         else:
             product = self._product(call or FP8_OFF, weights, added, is_first_microbatch)
-            output = ops.linear.default(input, *product, _keep, *self._parallel)
+            output = self._operator(ops.linear.default)(input, *product, _keep, *self._parallel)
         return (output, self._returned(returned)) if self.return_bias else output
 
     def _is_stock_for(self, input: Any) -> bool:

@@ -26,7 +26,16 @@ def is_overwritten(weight: Tensor) -> bool:
 
 def reporting(operand: Tensor, weight: Tensor) -> Tensor:
     """`operand`, whose backward pass tells a wrapper that asks where the gradient has gone."""
-    return _with_report(operand, weight) if hasattr(weight, "grad_added_to_main_grad") else operand
+    return _with_report(operand, weight) if wants_report(weight) else operand
+
+
+def wants_report(weight: Tensor) -> bool:
+    return hasattr(weight, "grad_added_to_main_grad")
+
+
+@torch.compiler.disable(reason="a compiled graph detaches an input that it gives no gradient")
+def call_eagerly(operator: Any, *arguments: Any) -> Any:
+    return operator(*arguments)
 
 
 @torch.compiler.disable(reason="the backward pass sets an attribute of the weight")

@@ -58,10 +58,10 @@ class MultiheadAttention(TensorParallel, ContextParallel, TeModule):
     `DotProductAttention`.
     """
 
-    attn_mask_type = kept_at("core_attention.attn_mask_type")
-    window_size = kept_at("core_attention.window_size")
-    bottom_right_diagonal = kept_at("core_attention.bottom_right_diagonal")
-    qkv_format = kept_at("core_attention.qkv_format")
+    attn_mask_type = kept_at("core_attention.attn_mask_type", str)
+    window_size = kept_at("core_attention.window_size", tuple, list)
+    bottom_right_diagonal = kept_at("core_attention.bottom_right_diagonal", bool)
+    qkv_format = kept_at("core_attention.qkv_format", str)
 
     def __init__(
         self,

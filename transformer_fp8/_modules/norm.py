@@ -72,7 +72,9 @@ class _Norm(TensorParallel, TeModule):
         self.reset_parameters()
         self._is_built = True
 
-    def reset_parameters(self) -> None:
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        if defer_init:
+            return
         self._leave_meta_device()
         _reset(self.weight, self.bias, self.zero_centered_gamma)
 

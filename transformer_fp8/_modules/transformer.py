@@ -12,7 +12,7 @@ from transformer_fp8._attention.scores import Window
 from transformer_fp8._attention.shared import of_own_queries
 from transformer_fp8._attention.tokens import Mask, Tokens, take_lengths
 from transformer_fp8._core import checks, options
-from transformer_fp8._core.attributes import derived, kept_at
+from transformer_fp8._core.attributes import kept_at
 from transformer_fp8._core.extension import ops
 from transformer_fp8._modules import inputs
 from transformer_fp8._modules.base import TeModule
@@ -45,13 +45,15 @@ class TransformerLayer(TensorParallel, ContextParallel, TeModule):
     other parallel options are `Linear`'s.
     """
 
-    self_attn_mask_type = kept_at("self_attention.core_attention.attn_mask_type")
-    window_size = kept_at("self_attention.core_attention.window_size")
-    bottom_right_diagonal = kept_at("self_attention.core_attention.bottom_right_diagonal")
-    enc_dec_attn_mask_type = kept_at("inter_attention.core_attention.attn_mask_type")
-    enc_dec_window_size = kept_at("inter_attention.core_attention.window_size")
-    enc_dec_bottom_right_diagonal = kept_at("inter_attention.core_attention.bottom_right_diagonal")
-    attn_input_format = derived(lambda layer: layer.self_attention.qkv_format)
+    self_attn_mask_type = kept_at("self_attention.core_attention.attn_mask_type", str)
+    window_size = kept_at("self_attention.core_attention.window_size", tuple, list)
+    bottom_right_diagonal = kept_at("self_attention.core_attention.bottom_right_diagonal", bool)
+    enc_dec_attn_mask_type = kept_at("inter_attention.core_attention.attn_mask_type", str)
+    enc_dec_window_size = kept_at("inter_attention.core_attention.window_size", tuple, list)
+    enc_dec_bottom_right_diagonal = kept_at(
+        "inter_attention.core_attention.bottom_right_diagonal", bool
+    )
+    attn_input_format = kept_at("self_attention.core_attention.qkv_format", str)
 
     def __init__(
         self,

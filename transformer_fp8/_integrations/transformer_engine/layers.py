@@ -37,13 +37,21 @@ def _subclass(ours: Any) -> type:
             part.__class__ = aliased(type(part))
         conversion.note_new(self, args, kwargs)
 
+    def load(self: nn.Module, *args: Any) -> None:
+        conversion.note_loaded(self)
+        ours._load_from_state_dict(self, *args)
+
     def reduce(self: nn.Module, protocol: int) -> Any:
         if type(self) is not _subclass(ours):
             return ours.__reduce_ex__(self, protocol)
         return _blank_alias, (ours,), self.__getstate__()
 
-    namespace = {"__module__": "transformer_engine.pytorch", "__doc__": ours.__doc__}
-    methods = {"__init__": construct, "__reduce_ex__": reduce, "_alias_of": ours}
+    namespace = {
+        "__module__": "transformer_engine.pytorch",
+        "__doc__": ours.__doc__,
+        "_alias_of": ours,
+    }
+    methods = {"__init__": construct, "_load_from_state_dict": load, "__reduce_ex__": reduce}
     return type(ours.__name__, (ours,), namespace | methods)
 
 

@@ -33,8 +33,7 @@ def apply_rotary_pos_emb(
 
     Args:
         t: The heads, in `tensor_format`. Channels past the angles' width stay as they are.
-        freqs: `[positions, 1, 1, width]` with each pair's angle twice, as `RotaryPositionEmbedding`
-            makes them.
+        freqs: The angles, `[positions, 1, 1, width]`, as `RotaryPositionEmbedding` makes them.
         tensor_format: "sbhd", "bshd" or "thd".
         start_positions: The position of each sequence's first token. The default is 0.
         interleaved: Pairs each channel with its neighbour, and not with the other half's.
@@ -75,8 +74,23 @@ def apply_rotary_pos_emb(
         assert_on_device(in_range.all(), "freqs covers too few positions")
 
     rows = t[None] if tensor_format == "thd" else t
-    turned: Tensor = ops.rotary.default(rows, freqs[positions, 0, 0], interleaved)
+    turned = _turned(rows, freqs[positions, 0, 0], interleaved)
     return turned[0] if tensor_format == "thd" else turned
+
+
+def _turned(rows: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+    turned: Tensor
+    if interleaved:
+        # The kernel takes one angle for two neighbours.
+        assert_on_device(
+            (angles[..., ::2] == angles[..., 1::2]).all(),
+            "interleaved=True needs freqs from RotaryPositionEmbedding(interleaved=True)",
+        )
+        turned = ops.rotary.default(rows, angles, True)
+    else:
+        wide = angles.to(torch.promote_types(rows.dtype, torch.float32))
+        turned = ops.rotary_by_tables.default(rows, wide.cos(), wide.sin(), False)
+    return turned
 
 
 def _in_whole(places: Tensor, length: Tensor | int, cp_size: int, cp_rank: int) -> Tensor:
