@@ -106,7 +106,7 @@ Tensor dequantized_input(const Linear& linear, const Tensor& input) {
   const CastSpec& spec = linear.plan.specs[kInput];
   const CastOutputs outputs{.straight = true};
   const CastResult cast = spec.grain == Grain::Tensor
-                              ? ops::cast({{input}}, spec, {}, /*record_amax=*/false, outputs)
+                              ? ops::cast({{input}}, spec, {}, /*raise_amax=*/false, outputs)
                               : ops::cast_blocks({{input}}, spec, outputs);
   return rounded(ops::dequantize(cast.straight, input.sym_size(0), input.sym_size(1)),
                  linear.dtype);
