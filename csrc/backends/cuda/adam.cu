@@ -151,8 +151,12 @@ struct StoredMoments {
   }
 };
 
+// Left to choose, nvcc 13.2 spills on Blackwell to fit a third block. Zero leaves it the choice.
+constexpr int kResidentBlocks = kCompiledArch >= 100 ? 2 : 0;
+
 template <WeightForm form, int moment_size>
-__global__ void __launch_bounds__(kThreads) adam_kernel(const __grid_constant__ Batch batch) {
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    adam_kernel(const __grid_constant__ Batch batch) {
   // Find the tensor by bisection.
   int index = 0;
 #pragma unroll

@@ -138,6 +138,10 @@ template <class T>
 __global__ void __launch_bounds__(kThreads)
     cross_entropy_kernel(const __grid_constant__ CrossEntropy loss) {
   const Row<T> row = {loss, loss.row_at(blockIdx.x)};
+#ifdef __CUDA_ARCH__
+  // Or nvcc 13.2 uses generic loads and stores on Blackwell.
+  __builtin_assume(__isGlobal(row.logits));
+#endif
   const int64_t given = loss.targets[blockIdx.x];
   if (given == loss.form.ignore_index) {
     if (threadIdx.x == 0) loss.losses[blockIdx.x] = 0;
