@@ -79,6 +79,8 @@ def draw_case(pick, route):
     case.causal, case.bottom_right = pick([False, True]), pick([False, True])
     ahead = 0 if case.causal else pick([-1, -1, 0, 2, 30])
     case.window = (pick([-1, -1, 0, 3, 40, 1000]), ahead)
+    if case.window == (-1, 0) and not case.causal:  # which would mean no window
+        case.window = (1000, 0)
     case.groups, case.widths = pick([1, 3, 6]), pick([(8, 8), (8, 8), (8, 8), (12, 12), (16, 8)])
     case.softmax = pick(["vanilla", "vanilla", "off-by-one", "learnable"])
     plain = [None] * (12 if route == "flash" else 3)

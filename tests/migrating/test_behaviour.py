@@ -36,12 +36,17 @@ def test_cross_attention_turns_cached_queries_by_their_true_positions():
     reference.randomise(layer)
     target, source = torch.randn(5, 2, 32), torch.randn(7, 2, 32)
     options = {"encoder_output": source, "rotary_pos_emb": te.RotaryPositionEmbedding(16)(8)}
+    padding = (torch.arange(5) < torch.tensor([[2], [0]]))[:, None, None]
     cache, steps = te.InferenceParams(2, 8), []
     with torch.no_grad():
         for part in target.split([3, 1, 1]):
             cache.pre_step({0: len(part), 1: len(part)})
-            steps.append(layer(part, inference_params=cache, **options))
-        torch.testing.assert_close(torch.cat(steps), layer(target, **options))
+            steps.append(layer(part, padding, inference_params=cache, **options))
+        for row, start in enumerate((2, 0)):
+            alone = layer(
+                target[start:, row, None], **options | {"encoder_output": source[:, row, None]}
+            )
+            torch.testing.assert_close(torch.cat(steps)[start:, row, None], alone)
 
 
 def test_the_causal_way_to_say_no_window_hides_nothing_by_itself():

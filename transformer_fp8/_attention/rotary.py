@@ -114,9 +114,17 @@ def check_table(table: Tensor, name: str = "rotary_pos_emb") -> None:
 
 
 def rotated(
-    heads: Tensor, table: Tensor, side: Side, step: Step | None, interleaved: bool
+    heads: Tensor,
+    table: Tensor,
+    side: Side,
+    step: Step | None,
+    interleaved: bool,
+    real: Tensor | None = None,
 ) -> Tensor:
-    """Turns each token of `heads` by the table's row for its position."""
+    """Turns each token of `heads` by the table's row for its position.
+
+    `real` is `[batch, tokens so far]`. Given that, positions count only the real tokens.
+    """
     check_table(table)
     segments = side.segments
     table = table[:, 0, 0].to(heads.device) if heads.is_meta else table[:, 0, 0]
@@ -131,7 +139,11 @@ def rotated(
     if (needed := length if step is None else max(step.totals)) > len(table):
         raise ValueError(f"rotary_pos_emb covers {len(table)} positions, but {needed} are needed")
 
-    angles = table[None, :length] if step is None else table[positions(step, length, table.device)]
+    places = None if step is None else positions(step, length, table.device)
+    if real is not None and segments is None:
+        counted = (real.cumsum(1) - 1).clamp_min(0)
+        places = counted if places is None else counted.gather(1, places)
+    angles = table[None, :length] if places is None else table[places]
     output: Tensor
     if segments is None:
         output = ops.rotary.default(heads, side.from_grid(angles), interleaved)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from transformer_fp8._attention.cache import InferenceParams, Step
+from transformer_fp8._attention.cache import InferenceParams
 from transformer_fp8._attention.rotary import rotated
 from transformer_fp8._attention.scores import Window
 from transformer_fp8._attention.shared import find_all_tokens, of_own_keys, of_own_queries
@@ -257,7 +257,7 @@ class MultiheadAttention(TensorParallel, ContextParallel, TeModule):
         inference_params: InferenceParams | None = None,
         rotary_pos_emb: Tensor | tuple[Tensor, Tensor] | None = None,
         _tokens: Tokens | None = None,
-        _query_step: Step | None = None,
+        _before: Tokens | None = None,
         _skip: Skip | None = None,
         _adds_bias: bool = False,
         **core_options: Any,
@@ -299,15 +299,13 @@ class MultiheadAttention(TensorParallel, ContextParallel, TeModule):
             query, key, value = self._split(first, (group, 1, 1))
 
         positioned = self.q_norm is not None or rotary_pos_emb is not None
-        # A decoder's cross-attention has no cache, but its queries come after the cached tokens.
-        steps = (_query_step or tokens.step, tokens.step)
         if positioned and tokens.exchanges:
             # After the exchange, when the tokens are all here and in order.
             core_options["_position"] = lambda q, k: self._position(
-                q, k, rotary_pos_emb, tokens, steps
+                q, k, rotary_pos_emb, tokens, _before
             )
         elif positioned:
-            query, key = self._position(query, key, rotary_pos_emb, tokens, steps)
+            query, key = self._position(query, key, rotary_pos_emb, tokens, _before)
             # Or this view would keep the whole projection alive until backward.
             value = value.contiguous()
         context = self.core_attention(
@@ -347,19 +345,29 @@ class MultiheadAttention(TensorParallel, ContextParallel, TeModule):
         return list(heads.split([groups * count for count in heads_per_group], -2))
 
     def _position(
-        self, query: Tensor, key: Tensor, table: Any, tokens: Tokens, steps: tuple[Step | None, ...]
+        self, query: Tensor, key: Tensor, table: Any, tokens: Tokens, before: Tokens | None
     ) -> list[Tensor]:
-        """Rotary embedding and QK norm, in the chosen order."""
+        """Rotary embedding and QK norm, in the chosen order.
+
+        `before` describes a decoder's self-attention, whose cached tokens precede these queries.
+        """
         tables = table if isinstance(table, tuple | list) else (table, table)
+        steps = [tokens.step, tokens.step]
+        reals: list[Tensor | None] = [None, None]
+        if self.core_attention.attention_type == "cross":
+            # Padding on the left would shift the two sequences against each other.
+            reals = [tokens.queries.grid_keep, tokens.keys.grid_keep]
+            if before is not None and before.step is not None:
+                steps[0], reals[0] = before.step, before.cached_keep
         results = []
         sides = (tokens.queries, tokens.keys)
-        for heads, norm, angles, side, step in zip(
-            (query, key), (self.q_norm, self.k_norm), tables, sides, steps, strict=True
+        for heads, norm, angles, side, step, real in zip(
+            (query, key), (self.q_norm, self.k_norm), tables, sides, steps, reals, strict=True
         ):
             if norm is not None and self.qk_norm_before_rope:
                 heads = norm(heads)
             if angles is not None:
-                heads = rotated(heads, angles, side, step, self.rotary_pos_interleaved)
+                heads = rotated(heads, angles, side, step, self.rotary_pos_interleaved, real)
             if norm is not None and not self.qk_norm_before_rope:
                 heads = norm(heads)
             results.append(heads)

@@ -284,7 +284,7 @@ class TransformerLayer(TensorParallel, ContextParallel, TeModule):
                 bottom_right_diagonal=enc_dec_bottom_right_diagonal,
                 is_first_microbatch=is_first_microbatch,
                 rotary_pos_emb=rotary_pos_emb,
-                _query_step=tokens.step,
+                _before=tokens,
                 _tokens=cross if keep is None else cross._replace(queries=tokens.queries),
                 **_shortcuts(self.inter_attention, MultiheadAttention, skip),
                 **core_options,
