@@ -26,6 +26,8 @@ LOOPBACK = {
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
+        "hypothesis",
+        "pytest",
         "transformer_fp8",
         "torch.distributed.fsdp",
         "torch.distributed.checkpoint",

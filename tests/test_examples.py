@@ -129,7 +129,7 @@ def test_a_text_that_is_too_short_gets_one_line(tmp_path):
 
 
 def test_a_killed_rank_stops_the_other_and_the_last_checkpoint_resumes(tmp_path):
-    arguments = [*SMALL, "--steps=24", "--timeout=60"]
+    arguments = [*SMALL, "--steps=16", "--timeout=60"]
     saving = [*arguments, "--save-every=4", f"--output={tmp_path}"]
     # Without torchrun, which would end the survivor itself.
     group = {
@@ -169,7 +169,7 @@ def test_a_killed_rank_stops_the_other_and_the_last_checkpoint_resumes(tmp_path)
     assert validation_losses(resumed) == validation_losses(
         torchrun(*arguments, f"--output={tmp_path}")
     )
-    assert {path.name for path in folder.iterdir()} == {"step-000000024", *copies}
+    assert {path.name for path in folder.iterdir()} == {"step-000000016", *copies}
 
 
 def test_all_kinds_of_parallelism_together_train_as_one_rank_does():

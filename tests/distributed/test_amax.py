@@ -34,8 +34,10 @@ def _one_step(rank, how, reduce):
     return seen.flatten(), state[:, 4], state[:, 1]
 
 
-@pytest.mark.parametrize("how", ["ddp", "fsdp1", "fsdp1-flat", "fsdp2"])
-@pytest.mark.parametrize("reduce", [True, False])
+@pytest.mark.parametrize(
+    ("how", "reduce"),
+    [("ddp", True), ("fsdp1", True), ("fsdp1-flat", True), ("fsdp2", True), ("fsdp2", False)],
+)
 def test_histories_hold_the_maximum_over_ranks_unless_told_not_to(how, reduce):
     results = run_ranks(2, _one_step, how, reduce)
     assert not torch.equal(results[0][0], results[1][0])

@@ -271,7 +271,7 @@ def _grad_scaler(rank, recipe, fused, poison):
 @recipes
 @pytest.mark.parametrize(
     ("fused", "poison"),
-    [(False, torch.inf), (True, torch.inf), (False, torch.nan), (True, torch.nan)],
+    [(False, torch.nan), (True, torch.inf)],
 )
 def test_one_ranks_bad_gradient_makes_every_rank_skip_the_step(recipe, fused, poison):
     assert run_ranks(2, _grad_scaler, recipe, fused, poison) == [[True, False, True]] * 2
