@@ -114,7 +114,8 @@ __device__ __forceinline__ void write_strip(const Values& sums, const Teams& tea
 }
 
 template <class T>
-__global__ void __launch_bounds__(kMostThreads) norm_backward_kernel(const BackwardLaunch job) {
+__global__ void __launch_bounds__(kMostThreads)
+    norm_backward_kernel(const __grid_constant__ BackwardLaunch job) {
   // The next row loads while this one is reduced. In FP32 there are no registers for that, and
   // twice the bytes are in flight anyway.
   constexpr bool kLoadsAhead = sizeof(T) == 2;

@@ -14,8 +14,14 @@ struct Produce {
   void* out;
 };
 
+// Left to choose, nvcc 13.2 spills on sm_120 to fit a fourth block. Zero leaves it the choice.
 template <class T, Producer producer>
-__global__ void __launch_bounds__(kThreads) produce_kernel(const __grid_constant__ Produce params) {
+constexpr int kResidentBlocks =
+    kCompiledArch >= 120 && sizeof(T) == 2 && producer == Producer::Norm ? 3 : 0;
+
+template <class T, Producer producer>
+__global__ void __launch_bounds__(kThreads, (kResidentBlocks<T, producer>))
+    produce_kernel(const __grid_constant__ Produce params) {
   const Source& source = params.source;
   const auto spans = static_cast<uint32_t>(ceil_div(source.cols, kSpan));
   const int64_t first =
