@@ -44,6 +44,7 @@ HALVES: Variants = {
     for name, high in (("forward", (False, True, True)), ("backward", (True, False, False)))
 }
 LOCAL: Variants = {"delayed": te.DelayedScaling(reduce_amax=False)}
+SKIPPING = "current, 10% skipped"
 EVERY = COMMON | {"delayed": te.DelayedScaling()} | FINE
 
 
@@ -75,7 +76,10 @@ STUDIES = {
         *(3, 200, (8, 64), 1e-3, 64),
     ),
     "experts": Study(COMMON | LOCAL, 3, 300, (16, 64), 1e-3, 32),
-    "fine-tuning": Study(COMMON | LOCAL | FINE | HALVES, 3, 20, (2, 128), 1e-4, 12, True),
+    "fine-tuning": Study(
+        COMMON | {SKIPPING: te.Float8CurrentScaling()}, 6, 100, (2, 128), 1e-4, 44, True
+    ),
+    "short-tuning": Study(COMMON | LOCAL | FINE | HALVES, 3, 20, (2, 128), 1e-4, 12, True),
 }
 OPTIMIZERS: Variants = dict.fromkeys(study_optimizers.ROWS, te.Float8CurrentScaling())
 for beta2 in (0.95, 0.999):
@@ -83,7 +87,7 @@ for beta2 in (0.95, 0.999):
         OPTIMIZERS, 5, 300, (16, 64), 1e-3, 32, False, beta2, True
     )
     STUDIES[f"optimizer-tuning-{beta2}"] = replace(
-        STUDIES["fine-tuning"], variants=OPTIMIZERS, seeds=6, beta2=beta2, of_optimizers=True
+        STUDIES["short-tuning"], variants=OPTIMIZERS, seeds=6, beta2=beta2, of_optimizers=True
     )
 
 
@@ -97,7 +101,14 @@ def tokens_for(part: str, model: str) -> tuple[Tensor, Tensor]:
     return torch.tensor(tokens[:split]), torch.tensor(tokens[split:])
 
 
-def build(part: str, variant: str, seed: int, options: argparse.Namespace) -> Any:
+def sensitive_layers(model: Any, tokens: Tensor, seed: int) -> list[str]:
+    """Chosen on 512 tokens of the training text."""
+    order = torch.Generator().manual_seed(seed)
+    batch = tokens[torch.randint(len(tokens) - 128, (4, 1), generator=order) + torch.arange(128)]
+    return te.sensitivity(model, batch, labels=batch, use_cache=False).skip(0.1)
+
+
+def build(part: str, variant: str, seed: int, tokens: Tensor, options: argparse.Namespace) -> Any:
     study = STUDIES[part]
     if study.pretrained:
         model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -114,7 +125,8 @@ def build(part: str, variant: str, seed: int, options: argparse.Namespace) -> An
     if study.of_optimizers:
         study_optimizers.prepare_weights(model, variant)
     if (recipe := study.variants[variant]) is not None:
-        te.convert(model, recipe, fp8_eval=False, fused_loss=study.of_optimizers)
+        skip = sensitive_layers(model, tokens, seed) if variant == SKIPPING else []
+        te.convert(model, recipe, skip=skip, fp8_eval=False, fused_loss=study.of_optimizers)
     if part != "scratch":
         return model.to(options.device)
     return fsdp.FullyShardedDataParallel(
@@ -129,7 +141,8 @@ def build(part: str, variant: str, seed: int, options: argparse.Namespace) -> An
 def run(
     part: str, variant: str, seed: int, data: tuple[Tensor, Tensor], options: argparse.Namespace
 ) -> dict[str, Any]:
-    study, model, device = STUDIES[part], build(part, variant, seed, options), options.device
+    study, device = STUDIES[part], options.device
+    model = build(part, variant, seed, data[0], options)
     steps, (count, length) = options.steps or study.steps, study.batch
     sharded = part == "scratch"
     ranks, rank = (dist.get_world_size(), dist.get_rank()) if sharded else (1, 0)

@@ -16,6 +16,8 @@ from transformer_fp8._delayed.update import update_scales
 from transformer_fp8._diagnose.compare import compare
 from transformer_fp8._diagnose.monitor import Monitor
 from transformer_fp8._diagnose.quantize import quantize
+from transformer_fp8._diagnose.ranking import Sensitivity
+from transformer_fp8._diagnose.sensitivity import sensitivity
 from transformer_fp8._export.export import export
 from transformer_fp8._integrations.checkpoints import from_pretrained
 from transformer_fp8._integrations.transformer_engine.alias import alias_transformer_engine
@@ -74,6 +76,7 @@ __all__ = [
     "Recipe",
     "RotaryPositionEmbedding",
     "ScalingState",
+    "Sensitivity",
     "TransformerLayer",
     "alias_transformer_engine",
     "autocast",
@@ -99,6 +102,7 @@ __all__ = [
     "quantized_model_init",
     "recipe",
     "revert",
+    "sensitivity",
     "summary",
     "testing",
     "unpack",

@@ -19,6 +19,7 @@ from transformer_fp8._convert.record import Record, Root
 from transformer_fp8._convert.summary import LayerSummary, Summary
 from transformer_fp8._delayed.meta import TensorMeta
 from transformer_fp8._diagnose.quantize import QuantizedTensor
+from transformer_fp8._diagnose.ranking import LayerGroup
 from transformer_fp8._diagnose.report import Finding, LayerReport, Report
 from transformer_fp8._export.account import Exported
 from transformer_fp8._integrations.experts import Experts, Llama4Experts
@@ -50,6 +51,7 @@ _KEPT = (
     FusedLoss,
     FusedMLP,
     FusedNorm,
+    LayerGroup,
     LayerReport,
     LayerSummary,
     Llama4Experts,

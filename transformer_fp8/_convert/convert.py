@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from fnmatch import fnmatchcase
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from torch import nn
 
-from transformer_fp8._convert import adoption, gathering, record, selection
+from transformer_fp8._convert import adoption, gathering, globs, record, selection
+from transformer_fp8._convert.globs import Layers, Skip
 from transformer_fp8._convert.integration import integrations
 from transformer_fp8._convert.summary import summary
 from transformer_fp8._convert.swap import restore, swap
@@ -21,9 +21,6 @@ from transformer_fp8._weights.store import store_of
 from transformer_fp8.recipe import DelayedScaling, Float8CurrentScaling, Recipe, _check_recipe
 
 Model = TypeVar("Model", bound=nn.Module)
-Skip = str | Iterable[str] | Callable[[str, nn.Module], bool]
-
-Layers = list[tuple[str, nn.Module, str | None]]
 
 _FEW_WEIGHTS = 0.5
 # In eval mode these would bypass their Linear children with a fused kernel of PyTorch's.
@@ -47,21 +44,32 @@ def convert(
     """Makes `model`'s linear layers and experts run in FP8, in place, and returns it.
 
     Parameters, hooks and state-dict keys stay as they are. Heads, MoE routers, LoRA adapters and
-    layers that the model keeps in FP32 are left alone, and so is whatever `skip` names: globs, or a
-    `(name, module)` predicate. `skip="experts"` leaves the experts.
-
-    The default recipe is `Float8CurrentScaling()`, or `DelayedScaling()` with an `fp8_group`.
-    A `{glob: recipe}` mapping gives each layer the recipe of the first glob that covers it.
-    `fp8_eval=False` runs `eval()` mode in high precision. Norms, MLPs and the attention of known
-    blocks take fused paths, and `summary` says where they cannot; `fuse=False` changes only the
-    linear layers.
-    `fp8_all_gather=True`, before the first forward pass, makes FSDP2 send the weights as FP8,
-    all but those of experts.
-    `fused_loss=True` makes a Hugging Face causal model that is training, and is given labels, take
-    its loss with `linear_cross_entropy`. Its logits are then computed only if they are read.
+    layers that the model keeps in FP32 are left alone. A second call replaces all the settings of
+    the first.
 
     Layers that transformers has loaded in FP8 become frozen ones around the same bytes, and the
-    layers that were published wide beside them are left alone.
+    layers that were published in high precision beside them are left alone.
+
+    Args:
+        model: Any module, with or without PEFT's adapters.
+        recipe: How tensors are scaled. The default is `Float8CurrentScaling()`, or
+            `DelayedScaling()` with an `fp8_group`. A `{glob: recipe}` mapping gives each layer the
+            recipe of the first glob that covers it.
+        skip: The layers to keep in high precision, as name globs or a `(name, module)` predicate.
+            A glob covers a layer if it matches the layer's name, the end of that name, or a
+            parent's, so `"experts"` covers all experts. With a leading dot it must match from the
+            start. `sensitivity` chooses names for you. One of this library's own layers keeps the
+            recipe that it was built with.
+        fp8_group: The process group over which delayed scaling reduces each tensor's largest
+            magnitude.
+        fp8_eval: With False, `eval()` mode runs in high precision.
+        fuse: Whether norms, MLPs and the attention of known blocks take fused paths. `summary` says
+            where they cannot. With False, only the linear layers change.
+        fp8_all_gather: Makes FSDP2 send the weights as FP8, all but those of experts. It must be
+            set before the first forward pass.
+        fused_loss: Makes a Hugging Face causal model that is training, and is given labels, take
+            its loss with `linear_cross_entropy`. Its logits are then computed only if they are
+            read.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"convert takes an nn.Module, not {model!r}")
@@ -71,7 +79,7 @@ def convert(
     group = group_name(fp8_group)
     layers = list(selection.linear_layers(model))
     asked = _asked_recipes(recipe, layers)
-    skipped = _skipped(skip, layers)
+    skipped = globs.skipped(skip, layers)
     default = _default_recipe(recipe, group, asked)
     if _adopt(model, asked, skipped, fp8_all_gather):
         layers = list(selection.linear_layers(model))
@@ -114,7 +122,12 @@ def convert(
 
 
 def revert(model: Model) -> Model:
-    """Undoes `convert` and `freeze`, in place, and returns the model."""
+    """Undoes `convert` and `freeze`, in place, and returns the model.
+
+    Args:
+        model: A converted or frozen model. Frozen weights are widened from their rounded values,
+            and can be trained again.
+    """
     for name, module in model.named_modules():
         store_of(module).check_release(module, name)
     for integration in integrations:
@@ -127,29 +140,6 @@ def revert(model: Model) -> Model:
     return model
 
 
-def _covered(glob: object, layers: Layers, option: str) -> set[int]:
-    """A glob covers a layer if it matches the layer's name, its end, or one of its parents'.
-
-    With a leading dot it must match from the start of the name.
-    """
-    if not isinstance(glob, str):
-        raise TypeError(f"{option} must hold name globs, not {glob!r}")
-    pattern = f"{glob}.*" if glob.startswith(".") else f"*.{glob}.*"
-    matches = {id(module) for name, module, _ in layers if fnmatchcase(f".{name}.", pattern)}
-    if not matches:
-        warn(f"{option}={glob!r} matches no linear layer.", stacklevel=4)
-    return matches
-
-
-def _skipped(skip: Skip, layers: Layers) -> set[int]:
-    if callable(skip):
-        return {id(module) for name, module, _ in layers if skip(name, module)}
-    found = set()
-    for glob in [skip] if isinstance(skip, str) else skip:
-        found |= _covered(glob, layers, "skip")
-    return found
-
-
 def _asked_recipes(given: Any, layers: Layers) -> dict[int, Recipe | None]:
     if not isinstance(given, Mapping):
         _check_recipe(given, "recipe")
@@ -157,7 +147,7 @@ def _asked_recipes(given: Any, layers: Layers) -> dict[int, Recipe | None]:
     asked: dict[int, Recipe | None] = {id(module): None for _, module, _ in layers}
     for glob, recipe in reversed(list(given.items())):
         _check_recipe(recipe, f"recipe[{glob!r}]")
-        asked |= dict.fromkeys(_covered(glob, layers, "recipe"), recipe)
+        asked |= dict.fromkeys(globs.covered(glob, layers, "recipe"), recipe)
     return asked
 
 

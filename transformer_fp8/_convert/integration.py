@@ -42,6 +42,9 @@ class Integration(Protocol):
     def kept_wide(self, model: nn.Module) -> set[int]:
         """The ids of the modules that the model's class wants in FP32."""
 
+    def fused_groups(self, model: nn.Module) -> list[list[nn.Module]]:
+        """The layers that one operator runs together, if all are converted. Each may be wrapped."""
+
     def has_published(self, model: nn.Module) -> bool: ...
 
     def published(self, model: nn.Module) -> list[Published]:

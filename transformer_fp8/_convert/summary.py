@@ -35,7 +35,15 @@ class Summary(str):
 
 
 def summary(model: nn.Module) -> Summary:
-    """A table of what runs in FP8, its share of the weights, what does not, and why."""
+    """A table of what runs in FP8, its share of the weights, what does not, and why.
+
+    Args:
+        model: Any module, converted or not.
+
+    Returns:
+        The table as a string, which also has `fp8_share` and `layers`. Each of those layers has a
+        `name`, its number of `weights`, whether it is in `fp8`, and a `note`.
+    """
     found = {id(module): (name, reason) for name, module, reason in selection.linear_layers(model)}
     ran = any(isinstance(module, Fp8Module) and module._precision.log for module in model.modules())
     routers = selection.router_parts(model)

@@ -13,13 +13,11 @@ from torch import nn
 
 from transformer_fp8._convert import record, selection
 from transformer_fp8._core.groups import find_group
-from transformer_fp8._core.torch_internals import is_dtensor
 from transformer_fp8._delayed.state import DEFAULT_RECIPE
 from transformer_fp8._diagnose import emulation, fused, preflight, runs
 from transformer_fp8._diagnose.layer import Judgement, judge
 from transformer_fp8._diagnose.report import Finding, Report
 from transformer_fp8._modules.base import Fp8Module
-from transformer_fp8._parallel.tensor import check_whole
 from transformer_fp8._precision import regions
 from transformer_fp8._weights.store import store_of
 
@@ -29,9 +27,14 @@ _FP8_CAUSES = ("stale scale", "outlier channel", "outliers", "gradient underflow
 def compare(reference: nn.Module, candidate: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     """Runs both models on a batch, and says whether they differ by FP8's rounding or by a fault.
 
-    The reference runs with FP8 off, so it may be the candidate itself. The candidate runs as it
-    would here, inside `fp8_autocast` or not. Gradients are those of the loss, if the model returns
-    one, and otherwise of a fixed random projection. Neither model is changed.
+    Gradients are those of the loss, if the model returns one, and otherwise of a fixed random
+    projection of its output. Neither model is changed.
+
+    Args:
+        reference: The model to trust. It runs with FP8 off, so it may be the candidate itself.
+        candidate: The FP8 model. It runs as it would here, inside `fp8_autocast` or not.
+        *args: The batch, as the models' `forward` takes it.
+        **kwargs: The batch's keyword arguments, such as `input_ids` and `labels`.
     """
     return compare_with_progress(reference, candidate, args, kwargs, iter)
 
@@ -44,21 +47,10 @@ def compare_with_progress(
     progress: Callable[[list[str]], Iterable[str]],
 ) -> Report:
     for role, model in (("reference", reference), ("candidate", candidate)):
-        _check(role, model)
+        runs.check_model(role, model, "compare")
     with torch.inference_mode(False), torch.enable_grad():
         batch = runs.Batch(args, kwargs, runs.dtype_of(reference))
         return _compare(reference, candidate, batch, progress)
-
-
-def _check(role: str, model: nn.Module) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"the {role} must be an nn.Module, not {model!r}")
-    check_whole(model, "compare")
-    for name, parameter in model.named_parameters():
-        if parameter.is_meta or is_dtensor(parameter) or "_fsdp_wrapped" in name:
-            raise ValueError(
-                f"the {role}'s {name} is sharded or offloaded. compare needs whole models."
-            )
 
 
 def _compare(
@@ -177,7 +169,8 @@ def _notes(
 
 
 def _some(names: list[str]) -> str:
-    return (names[0] or "the model") + f" and {len(names) - 1} more layers" * (len(names) > 1)
+    first = names[0] or "the model"
+    return first if len(names) == 1 else f"{first} and {len(names) - 1} more layers"
 
 
 def _remedy(

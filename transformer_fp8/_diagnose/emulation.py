@@ -80,6 +80,10 @@ class Emulation:
 
     def run(self, layer: Any, input: Tensor, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The output, the input's gradient and all the weights' gradients, flattened."""
+        return differentiated(*self.forward(layer, input), grad)
+
+    def forward(self, layer: Any, input: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The output, and the leaves that it comes from: the input, then each weight."""
         leaves = [input.detach().float().requires_grad_()]
         hidden = leaves[0]
         if isinstance(layer, LeadingNorm):
@@ -100,8 +104,14 @@ class Emulation:
             if biases[0] is not None and not returned:
                 hidden = hidden + torch.cat(biases).detach()
             hidden = hidden.to(self.dtype).float()
-        input_grad, *weight_grads = torch.autograd.grad(hidden, leaves, grad.float())
-        return hidden.detach(), input_grad, torch.cat([g.flatten() for g in weight_grads])
+        return hidden, leaves
+
+
+def differentiated(
+    output: Tensor, leaves: list[Tensor], grad: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    input_grad, *weight_grads = torch.autograd.grad(output, leaves, grad.float())
+    return output.detach(), input_grad, torch.cat([g.flatten() for g in weight_grads])
 
 
 def _weight(layer: Any, names: list[str]) -> Tensor:

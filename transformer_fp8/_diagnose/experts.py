@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from transformer_fp8._convert import selection
 from transformer_fp8._core.specs import ROLES, Role
-from transformer_fp8._diagnose.emulation import Emulation, weight_names
+from transformer_fp8._diagnose.emulation import Emulation, differentiated, weight_names
 from transformer_fp8._integrations.experts.base import activated
 from transformer_fp8._modules.grouped import GroupedModule
 from transformer_fp8._modules.permutation import chunk_of_rows
@@ -32,6 +32,13 @@ def run(
     emulation: Emulation, layer: Any, input: Tensor, routing: tuple[Any, ...], grad: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """As `Emulation.run`. `routing` is what the layer's forward takes after its input."""
+    return differentiated(*forward(emulation, layer, input, routing), grad)
+
+
+def forward(
+    emulation: Emulation, layer: Any, input: Tensor, routing: tuple[Any, ...]
+) -> tuple[Tensor, list[Tensor]]:
+    """As `Emulation.forward`."""
     leaves = [input.detach().float().requires_grad_()]
     stacks = [_stack(layer, names) for names in weight_names(layer)]
     ids, weights = _choices(routing, input, len(stacks[0]))
@@ -52,9 +59,17 @@ def run(
         rows = layer._apply_post_expert_norm(rows.to(emulation.dtype), experts).float()
     if weights is not None:
         rows = rows * weights[own][order, None].float()
-    output = rows.new_zeros(len(input), rows.shape[1]).index_add(0, tokens, rows)
-    input_grad, *weight_grads = torch.autograd.grad(output, leaves, grad.float())
-    return output.detach(), input_grad, torch.cat([g.flatten() for g in weight_grads])
+    return rows.new_zeros(len(input), rows.shape[1]).index_add(0, tokens, rows), leaves
+
+
+def weights_applied(layer: Any, input: Tensor, routing: tuple[Any, ...]) -> int:
+    """Summed over the tokens, each of which meets only the weights of its own experts."""
+    groups = [[getattr(layer, name) for name in names] for names in weight_names(layer)]
+    experts = len(groups[0][0]) if groups[0][0].dim() > 2 else len(groups[0])
+    ids, _ = _choices(routing, input, experts)
+    # Llama 4's own code gives an expert a row of zeros for each token that did not choose it.
+    rows = int(((ids >= 0) & (ids < experts) & input.any(1, keepdim=True)).sum())
+    return rows * sum(part.numel() for parts in groups for part in parts) // experts
 
 
 def _choices(routing: tuple[Any, ...], input: Tensor, experts: int) -> tuple[Tensor, Tensor | None]:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
@@ -14,16 +15,33 @@ from torch import Tensor, nn
 
 from transformer_fp8._attention.cache import InferenceParams
 from transformer_fp8._core.models import plain_name
-from transformer_fp8._core.torch_internals import in_backward, outside_dispatch_modes, pytree
+from transformer_fp8._core.torch_internals import (
+    in_backward,
+    is_dtensor,
+    outside_dispatch_modes,
+    pytree,
+)
 from transformer_fp8._diagnose import experts
 from transformer_fp8._integrations.fusion.base import Fused
 from transformer_fp8._integrations.loss import model as fused_loss
 from transformer_fp8._modules.base import Fp8Module
+from transformer_fp8._parallel.tensor import check_whole
 from transformer_fp8._precision import regions
 from transformer_fp8._precision.switch import Switch
 
 FP8_OFF = regions.Setting(enabled=False, calibrating=False, recipe=None, group=None)
 _SAMPLED_VALUES = 256
+
+
+def check_model(role: str, model: nn.Module, caller: str) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the {role} must be an nn.Module, not {model!r}")
+    check_whole(model, caller)
+    for name, parameter in model.named_parameters():
+        if parameter.is_meta or is_dtensor(parameter) or "_fsdp_wrapped" in name:
+            raise ValueError(
+                f"the {role}'s {name} is sharded or offloaded. {caller} needs whole models."
+            )
 
 
 def named_modules(model: nn.Module) -> dict[str, Any]:
@@ -33,7 +51,7 @@ def named_modules(model: nn.Module) -> dict[str, Any]:
 
 def floating(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
-        return [value] * value.is_floating_point()
+        return [value] if value.is_floating_point() else []
     if isinstance(value, Mapping):
         value = list(value.values())
     elif is_dataclass(value):
@@ -107,7 +125,7 @@ def unchanged(model: nn.Module) -> Iterator[list[torch.device]]:
 
 @dataclass
 class Capture:
-    """Of a layer's calls, that with the largest input, as matrices without the padded rows."""
+    """One call of a layer, as matrices without the padded rows."""
 
     input: Tensor
     keep: Tensor | None
@@ -118,6 +136,10 @@ class Capture:
     def rows(self, tensor: Tensor) -> Tensor:
         matrix = tensor.detach().reshape(-1, tensor.shape[-1])
         return matrix.clone() if self.keep is None else matrix[self.keep.flatten()]
+
+
+# Given a layer's name, its call and its output, returns what should get the output's gradient.
+Listener = Callable[[str, Capture, Tensor], Callable[[Tensor], None] | None]
 
 
 @dataclass
@@ -163,9 +185,14 @@ def run(
     *,
     trace: bool = False,
     capture: Iterable[str] = (),
+    listener: Listener | None = None,
 ) -> Run:
-    """With `capture`, also takes those layers' inputs and, by a backward pass, their gradients."""
+    """With `capture`, also takes those layers' inputs and, by a backward pass, their gradients.
+
+    `listener` hears of every call. Without one, the run keeps each layer's largest input.
+    """
     result, modules, capture = Run(), named_modules(model), list(capture)
+    listener = listener or functools.partial(_keep_largest, result)
     anchors: list[Tensor] = []
     with contextlib.ExitStack() as stack:
         devices = stack.enter_context(unchanged(model))
@@ -173,7 +200,7 @@ def run(
         stack.enter_context(torch.set_grad_enabled(bool(capture)))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         hooks = [(name, _tracer(result, name)) for name in (modules if trace else ())]
-        hooks += [(name, _capturer(result, name, anchors)) for name in capture]
+        hooks += [(name, _capturer(listener, name, anchors)) for name in capture]
         for name, hook in hooks:
             stack.enter_context(
                 modules[name].register_forward_hook(_unobserved(hook), with_kwargs=True)
@@ -237,7 +264,19 @@ def _tracer(result: Run, name: str) -> Any:
     return hook
 
 
-def _capturer(result: Run, name: str, anchors: list[Tensor]) -> Any:
+def _keep_largest(result: Run, name: str, capture: Capture, output: Tensor) -> Any:
+    earlier = result.captures.get(name)
+    if earlier is not None and not capture.input.abs().max() > earlier.input.abs().max():
+        return None
+    result.captures[name] = capture
+
+    def keep_gradient(grad: Tensor) -> None:
+        capture.grad, capture.from_loss = capture.rows(grad), result.loss is not None
+
+    return keep_gradient
+
+
+def _capturer(listener: Listener, name: str, anchors: list[Tensor]) -> Any:
     def hook(module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
         first = output if isinstance(output, Tensor) else output[0]
         # A leaf of our own draws the gradient here, whichever parameters are frozen.
@@ -251,19 +290,10 @@ def _capturer(result: Run, name: str, anchors: list[Tensor]) -> Any:
             capture.input = first.new_empty(0)
         else:
             capture.input = capture.rows(capture.input)
-        earlier = result.captures.get(name)
-        if capture.input.numel() and (
-            earlier is None or capture.input.abs().max() > earlier.input.abs().max()
-        ):
-            result.captures[name] = capture
-
-            def keep_gradient(grad: Tensor | None) -> None:
-                capture.grad = None if grad is None else capture.rows(grad)
-                capture.from_loss = grad is not None and result.loss is not None
-
-            if first.requires_grad:
-                anchors.append(anchor)
-                first.register_hook(keep_gradient)
+        receiver = listener(name, capture, first) if capture.input.numel() else None
+        if receiver is not None and first.requires_grad:
+            anchors.append(anchor)
+            first.register_hook(lambda grad: None if grad is None else receiver(grad))
         return first if isinstance(output, Tensor) else (first, *output[1:])
 
     return hook

@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from transformer_fp8._convert import globs, selection
+from transformer_fp8._convert.globs import Skip
 from transformer_fp8._core import checks
 from transformer_fp8._export import account, folder, forms, shards, tensors
 from transformer_fp8._export.account import Exported
@@ -34,6 +36,7 @@ def export(
     format: str = "fp8",
     tokenizer: Any = None,
     shard_bytes: int = 2 * 10**9,
+    skip: Skip = (),
 ) -> Exported:
     """Writes an FP8 checkpoint, and returns an account of it that names its readers.
 
@@ -42,20 +45,27 @@ def export(
     must call it, and rank 0 writes.
 
     Args:
-        model: stock, converted or frozen, with or without PEFT's adapters.
-        directory: a new folder, or one that holds no model.
-        recipe: chooses the scales. With none, frozen layers keep theirs if the format can hold
+        model: A stock, converted or frozen model, with or without PEFT's adapters.
+        directory: A new folder, or one that holds no model.
+        recipe: Chooses the scales. With none, frozen layers keep theirs if the format can hold
             them. Otherwise "fp8" has 128 x 128 blocks if the sizes allow and one scale for each
             tensor if not, and "compressed-tensors" has one for each row.
-        format: "fp8", Hugging Face's own, or "compressed-tensors", which fits any width.
-        tokenizer: a tokenizer or processor, to be saved with the model.
-        shard_bytes: the size of a shard, of which one is held in memory.
+        format: "fp8", which is Hugging Face's own, or "compressed-tensors", which fits any width.
+        tokenizer: A tokenizer or processor, to be saved with the model.
+        shard_bytes: The size of a shard, of which one is held in memory.
+        skip: More layers to write in high precision, as for `convert`. A frozen one is widened
+            from its rounded values. A layer that servers stack with a skipped one is skipped too.
+
+    Returns:
+        The account as a string. It also has the `form` of the scales, the names of the layers in
+        `fp8`, those `left_out` and why, those `rounded_again`, and the `readers`.
     """
     _check_arguments(model, recipe, format, tokenizer, shard_bytes)
     target = Path(directory).resolve()
     found, inner = survey(model), tensors.unwrapped(model)
     layout = layout_of(inner, found)
-    plan = make_plan(inner, found, layout, recipe, format)
+    skipped = globs.skipped(skip, list(selection.linear_layers(model)))
+    plan = make_plan(inner, found, layout, recipe, format, skipped)
     quantization = plan.form.config(skip_lists(found, layout, plan))
     layout.check_readable(quantization, plan.fp8)
     contents = Contents(model, found, layout, plan)

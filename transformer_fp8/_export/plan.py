@@ -21,6 +21,7 @@ from transformer_fp8._weights.frozen import FrozenStore
 from transformer_fp8._weights.store import store_of
 from transformer_fp8.recipe import Recipe
 
+IN_SKIP = "in skip"
 NOT_PLAIN = "readers take only nn.Linear weights in FP8"
 # Servers read blocks and not our per-tensor form, which is worth this share of wide weights.
 _MOST_LEFT_WIDE = 0.25
@@ -50,11 +51,17 @@ class _Candidate(NamedTuple):
 
 
 def plan(
-    model: nn.Module, found: Survey, layout: Layout, recipe: Recipe | None, format: str
+    model: nn.Module,
+    found: Survey,
+    layout: Layout,
+    recipe: Recipe | None,
+    format: str,
+    skipped: Container[int],
 ) -> Plan:
+    """`skipped` has the ids of the modules that the user wants in high precision."""
     kept_wide = layout.kept_wide(forms.scale_name(format))
     stacks = _expert_pieces(found, layout, format)
-    names, left_out = _select(model, found, kept_wide, stacks)
+    names, left_out = _select(model, found, kept_wide, stacks, skipped)
     stacked = servers.stacks({name: layout.disk_names(name)[0] for name in (*names, *left_out)})
     groups = (
         stacked + servers.expert_groups([*names, *left_out]) if layout.is_pretrained else stacked
@@ -120,7 +127,11 @@ def _asked_form(recipe: Recipe, format: str) -> Form:
 
 
 def _select(
-    model: nn.Module, found: Survey, kept_wide: dict[str, str], stacks: Container[str]
+    model: nn.Module,
+    found: Survey,
+    kept_wide: dict[str, str],
+    stacks: Container[str],
+    skipped: Container[int],
 ) -> tuple[list[str], dict[str, str]]:
     """The FP8 layers, or if there are none those that `convert` would take; and the others."""
     reasons = {id(module): reason for _, module, reason in selection.linear_layers(model)}
@@ -131,7 +142,9 @@ def _select(
     chosen, left_out = [], {}
     for name, module in layers.items():
         reason = reasons[id(module)]
-        if not (isinstance(module, Fp8Module) if converted else reason is None):
+        if reason is None and id(module) in skipped:
+            left_out[name] = IN_SKIP
+        elif not (isinstance(module, Fp8Module) if converted else reason is None):
             left_out[name] = reason or kept_wide.get(name, "not converted")
         elif (recipe := getattr(module, "recipe", None)) and recipe.override_linear_precision[0]:
             left_out[name] = "its recipe keeps the forward product in high precision"

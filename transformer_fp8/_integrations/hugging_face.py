@@ -32,6 +32,9 @@ class HuggingFace:
     def kept_wide(self, model: nn.Module) -> set[int]:
         return fp32_modules.kept_in_fp32(model)
 
+    def fused_groups(self, model: nn.Module) -> list[list[nn.Module]]:
+        return list(apply.groups(model))
+
     def has_published(self, model: nn.Module) -> bool:
         return loaded.has_fp8_layers(model)
 

@@ -71,6 +71,17 @@ def _candidates(model: nn.Module) -> Iterator[_Candidate]:
             yield _Candidate(module, FusedBranches, family.name, "block")
 
 
+def groups(model: nn.Module) -> Iterator[list[nn.Module]]:
+    """The layers of each MLP, and each attention's input projections, converted or not."""
+    attention_inputs = dict.fromkeys(family.projections.inputs for family in families.FAMILIES)
+    for module in model.modules():
+        mlps = (mixin._layout_of(module) for mixin in (FusedMLP, FusedFeedForward))
+        for paths in (*[(*mlp.inputs, mlp.output) for mlp in mlps if mlp], *attention_inputs):
+            members = [child(module, path) for path in paths]
+            if all(isinstance(member, nn.Module) for member in members):
+                yield members
+
+
 def _is_wrapper(module: nn.Module) -> bool:
     """Those of FSDP1, checkpointing and PEFT pass on the attributes of the module inside."""
     return type(module).__getattr__ is not nn.Module.__getattr__

@@ -1,0 +1,128 @@
+"""What `sensitivity` returns, and its choice of layers within a budget."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import NamedTuple
+
+from transformer_fp8._core.table import printable, table
+
+SHARES = (0.01, 0.03, 0.05, 0.1, 0.2, 0.5)  # for which the curve is printed
+_GROUPS_SHOWN = 10
+
+
+class LayerGroup(NamedTuple):
+    """Layers that are skipped together or not at all, since one operator runs them.
+
+    Attributes:
+        names: The layers, as `convert(skip=...)` takes them.
+        cost: Their share of what all the layers' rounding costs.
+        work: Their share of all the layers' multiplications.
+    """
+
+    names: tuple[str, ...]
+    cost: float
+    work: float
+
+
+class Choice(NamedTuple):
+    work: float
+    cost: float
+    members: int  # bit i stands for group i
+
+
+@dataclass(frozen=True, repr=False)
+class Sensitivity:
+    """A model's layers, ranked by what their rounding costs. Printing it gives a table.
+
+    Attributes:
+        groups: Every group that ran, the one that costs most for its work first. Each has `names`,
+            and its shares of the total `cost` and `work`.
+        of_loss: Whether the cost is to a loss. If the model returned none, it is to the output.
+    """
+
+    groups: list[LayerGroup]
+    of_loss: bool
+
+    def skip(self, share: float) -> list[str]:
+        """The names of the layers that are most worth keeping in high precision.
+
+        Args:
+            share: The most that they may hold of the multiplications, from 0 to 1. Heads and the
+                other layers that `convert` leaves alone do not count.
+
+        Returns:
+            Names for the `skip` of `convert`, `freeze` or `export`.
+        """
+        members = self._best(share).members
+        chosen = (group for index, group in enumerate(self.groups) if members >> index & 1)
+        return [name for group in chosen for name in group.names]
+
+    def removed(self, share: float) -> float:
+        """An estimate of the part of the cost that `skip(share)` removes, from 0 to 1.
+
+        It comes from the batch that chose the layers, so expect a little less on other data.
+
+        Args:
+            share: As for `skip`.
+        """
+        return self._best(share).cost
+
+    def _best(self, share: float) -> Choice:
+        if isinstance(share, bool) or not isinstance(share, Real):
+            raise TypeError(f"share must be a number from 0 to 1, not {share!r}")
+        if not 0 <= share <= 1:
+            raise ValueError(f"share must be from 0 to 1, as in 0.1 for 10%, not {share!r}")
+        return best_choices(self.groups, share)[-1]
+
+    def _curve(self) -> list[tuple[str, str, int]]:
+        return [(f"{s:.0%}", f"{self.removed(s):.0%}", len(self.skip(s))) for s in SHARES]
+
+    def __str__(self) -> str:
+        rows = [
+            (label(group.names), f"{group.cost:.1%}", f"{group.work:.1%}")
+            for group in self.groups[:_GROUPS_SHOWN]
+        ]
+        parts = [
+            table(("layers", "cost", "work"), rows),
+            table(("work skipped", "cost removed", "layers"), self._curve()),
+        ]
+        if not self.of_loss:
+            parts.append("The model returned no loss, so this is the cost to its output.")
+        return "\n\n".join(parts)
+
+    __repr__ = __str__
+
+
+def label(names: Sequence[str]) -> str:
+    """Such as `layers.3.mlp.{gate_proj,up_proj}`."""
+    paths = [name.removeprefix(".").split(".") for name in names]
+    if len(paths) == 1:
+        return printable(".".join(paths[0]) or "(the model)")
+    shared = next(i for i, parts in enumerate(zip(*paths, strict=False)) if len(set(parts)) > 1)
+    rests = ",".join(".".join(path[shared:]) for path in paths)
+    return printable(".".join([*paths[0][:shared], f"{{{rests}}}"]))
+
+
+def best_choices(groups: Sequence[LayerGroup], share: float) -> list[Choice]:
+    """By rising work, each choice within `share` that removes more than any cheaper one.
+
+    Taking groups in their order would do worse: a few small ones can crowd out a whole MLP.
+    """
+    choices = [Choice(0.0, 0.0, 0)]
+    for index, group in enumerate(groups):
+        grown = [
+            Choice(work + group.work, cost + group.cost, members | 1 << index)
+            for work, cost, members in choices
+            if work + group.work <= share or math.isclose(work + group.work, share)
+        ]
+        # Rounded, so that equal work which was summed in another order counts as equal.
+        ordered = sorted(choices + grown, key=lambda each: (round(each.work, 9), -each.cost))
+        choices = ordered[:1]
+        for choice in ordered:
+            if choice.cost > choices[-1].cost:
+                choices.append(choice)
+    return choices
