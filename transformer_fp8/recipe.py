@@ -30,7 +30,16 @@ class _Limits(_typing.NamedTuple):
 
 
 class Format(_enum.Enum):
-    """E4M3 everywhere, or HYBRID: E5M2 for gradients. No product takes E5M2 on both sides."""
+    """The FP8 formats that a recipe uses.
+
+    E4M3 has four exponent bits and three mantissa bits, and reaches 448. E5M2 has five and two, so
+    it is half as precise but reaches 57,344.
+
+    Attributes:
+        E4M3: Every tensor is cast to E4M3.
+        E5M2: Recipes refuse this, since no product takes E5M2 on both sides.
+        HYBRID: Inputs and weights are cast to E4M3, and gradients to E5M2.
+    """
 
     E4M3 = _Limits(448.0, 448.0)
     E5M2 = _Limits(57344.0, 57344.0)
@@ -55,7 +64,12 @@ def _require_range(name: str, value: object, lowest: int, highest: int) -> None:
 
 @_dataclasses.dataclass(frozen=True)
 class MMParams:
-    """`use_split_accumulator=False` lets Ada and Hopper keep partial sums in reduced precision."""
+    """How one of a layer's matrix products adds up its terms.
+
+    Args:
+        use_split_accumulator: True moves partial sums into FP32 at intervals. False lets Ada and
+            Hopper GPUs keep them in the tensor cores, which is faster but holds only about 14 bits.
+    """
 
     use_split_accumulator: bool = True
 
@@ -65,14 +79,27 @@ class MMParams:
 
 @_dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """What all recipes share.
+    """The base class of the recipes, which say how tensors are scaled and cast to FP8.
 
-    `override_linear_precision` keeps the forward, input-gradient or weight-gradient product in high
-    precision. `backward_override` keeps both backward products there: "high_precision" multiplies
-    the original input and weight, and "dequantized" their rounded values, as the forward pass did.
-    `fp8_dpa` and `fp8_mha` are accepted only at their defaults.
+    A linear layer has three matrix products: the forward one, and one each for the gradients of its
+    input and of its weight. Their operands are multiplied by a scale before they are cast, so that
+    they fit FP8's narrow range. A scale is derived from an amax, which is the largest magnitude
+    among some values.
 
-    A recipe is frozen. `dataclasses.replace` makes a changed copy.
+    Build one of the subclasses. A recipe cannot be changed, but `dataclasses.replace` makes a
+    changed copy.
+
+    Args:
+        override_linear_precision: Three booleans, for the forward product, the input's gradient and
+            the weight's gradient. True keeps that product in high precision.
+        fp8_gemm_fprop: The `MMParams` of the forward product.
+        fp8_gemm_dgrad: The `MMParams` of the product that gives the input's gradient.
+        fp8_gemm_wgrad: The `MMParams` of the product that gives the weight's gradient.
+        fp8_dpa: Must be False, since attention always runs in high precision.
+        fp8_mha: Must be False, for the same reason.
+        backward_override: Keeps both backward products in high precision. With `"high_precision"`
+            they multiply the original input and weight, and with `"dequantized"` the rounded values
+            that the forward pass used.
     """
 
     override_linear_precision: tuple[bool, bool, bool] = (False, False, False)
@@ -156,37 +183,68 @@ class Recipe:
         return f"{type(self).__name__}({fields})"
 
     def delayed(self) -> bool:
+        """Whether this is a `DelayedScaling`."""
         return isinstance(self, DelayedScaling)
 
     def float8_current_scaling(self) -> bool:
+        """Whether this is a `Float8CurrentScaling`."""
         return isinstance(self, Float8CurrentScaling)
 
     def float8_block_scaling(self) -> bool:
+        """Whether this is a `Float8BlockScaling`."""
         return isinstance(self, Float8BlockScaling)
 
     def mxfp8(self) -> bool:
+        """Whether this is an `MXFP8BlockScaling`."""
         return isinstance(self, MXFP8BlockScaling)
 
     def float8_per_tensor_scaling(self) -> bool:
+        """Whether each tensor has one scale, as under delayed and current scaling."""
         return self.delayed() or self.float8_current_scaling()
 
     def nvfp4(self) -> bool:
+        """Always False, since there is no FP4 recipe."""
         return False
 
     def custom(self) -> bool:
+        """Always False, since there is no recipe with custom quantizers."""
         return False
 
 
 @_dataclasses.dataclass(frozen=True, repr=False)
 class DelayedScaling(Recipe):
-    """One scale for each tensor, taken from its amax in earlier steps: one pass over memory.
+    """One scale for each tensor, taken from its amax (largest magnitude) in earlier steps.
 
-    The scale is `fp8_max / amax / 2**margin`. `amax_compute_algo` is "max", "most_recent" or
-    `f(history) -> amax`, and `scaling_factor_compute_algo` is `f(amax, scale, fp8_max, recipe)`.
-    Both callables get many layers at once, a column for each tensor.
+    A cast then needs only one pass over the tensor, but each layer has a history to keep. The scale
+    is `fp8_max / amax / 2**margin`, where `fp8_max` is the format's largest value.
 
-    With `guard`, a tensor that the stored scale would clip or crush is cast again at its own scale.
-    With `auto_update`, scales update after each optimizer step; without, call `update_scales()`.
+    Args:
+        margin: How many powers of two to leave free above amax, from 0 to 64.
+        fp8_format: `Format.E4M3`, or `Format.HYBRID` to cast gradients to E5M2.
+        amax_history_len: How many updates the history of amax covers, from 1 to `2**20`.
+        amax_compute_algo: Which amax the scale is taken from: the history's `"max"`, or its
+            `"most_recent"`. It may also be a function that takes a history of shape
+            `[length, tensors]`, with the newest values in row 0, and returns an amax for each
+            tensor.
+        scaling_factor_compute_algo: A function `f(amax, scale, fp8_max, recipe)` that returns the
+            new scales, in place of the formula. `amax` and `scale` are vectors that cover many
+            layers at once.
+        reduce_amax: Takes the largest amax over the ranks at each update, so that they all use the
+            same scales.
+        override_linear_precision: Three booleans, for the forward product, the input's gradient and
+            the weight's gradient. True keeps that product in high precision.
+        fp8_gemm_fprop: The `MMParams` of the forward product.
+        fp8_gemm_dgrad: The `MMParams` of the product that gives the input's gradient.
+        fp8_gemm_wgrad: The `MMParams` of the product that gives the weight's gradient.
+        fp8_dpa: Must be False, since attention always runs in high precision.
+        fp8_mha: Must be False, for the same reason.
+        backward_override: `"high_precision"` keeps both backward products in high precision.
+            `"dequantized"` is not implemented for this recipe.
+        interval: Must be 1. To update less often, set `auto_update=False`.
+        guard: Casts a tensor again, at a scale from its own amax, if the stored scale would clip it
+            or leave it far too small. False gives Transformer Engine's arithmetic.
+        auto_update: Updates the scales after each optimizer step. With False, call
+            `update_scales()` yourself.
     """
 
     margin: int = 0
@@ -228,7 +286,26 @@ class DelayedScaling(Recipe):
 
 @_dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class Float8CurrentScaling(Recipe):
-    """One scale for each tensor, taken from its own amax: no state, and two passes over memory."""
+    """One scale for each tensor, taken from its own amax (largest magnitude).
+
+    It keeps no state. A cast makes two passes over the tensor, one to measure it and one to round
+    it.
+
+    Args:
+        fp8_format: `Format.E4M3`, or `Format.HYBRID` to cast gradients to E5M2.
+        use_power_2_scales: Rounds each scale down to a power of two, so that scaling adds no
+            rounding error.
+        override_linear_precision: Three booleans, for the forward product, the input's gradient and
+            the weight's gradient. True keeps that product in high precision.
+        fp8_gemm_fprop: The `MMParams` of the forward product.
+        fp8_gemm_dgrad: The `MMParams` of the product that gives the input's gradient.
+        fp8_gemm_wgrad: The `MMParams` of the product that gives the weight's gradient.
+        fp8_dpa: Must be False, since attention always runs in high precision.
+        fp8_mha: Must be False, for the same reason.
+        backward_override: Keeps both backward products in high precision. With `"high_precision"`
+            they multiply the original input and weight, and with `"dequantized"` the rounded values
+            that the forward pass used.
+    """
 
     fp8_format: Format = Format.HYBRID  # type: ignore[misc]
     use_power_2_scales: bool = False
@@ -243,7 +320,24 @@ class Float8CurrentScaling(Recipe):
 
 @_dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class Float8RowwiseScaling(Recipe):
-    """A power-of-two scale for each line along a product's contracted axis, such as each token."""
+    """A power-of-two scale for each row or column that a product sums along.
+
+    In the forward product, that is one scale for each token and one for each output feature. So a
+    token's rounding does not depend on the rest of its batch. It keeps no state.
+
+    Args:
+        fp8_format: `Format.E4M3`, or `Format.HYBRID` to cast gradients to E5M2.
+        override_linear_precision: Three booleans, for the forward product, the input's gradient and
+            the weight's gradient. True keeps that product in high precision.
+        fp8_gemm_fprop: The `MMParams` of the forward product.
+        fp8_gemm_dgrad: The `MMParams` of the product that gives the input's gradient.
+        fp8_gemm_wgrad: The `MMParams` of the product that gives the weight's gradient.
+        fp8_dpa: Must be False, since attention always runs in high precision.
+        fp8_mha: Must be False, for the same reason.
+        backward_override: Keeps both backward products in high precision. With `"high_precision"`
+            they multiply the original input and weight, and with `"dequantized"` the rounded values
+            that the forward pass used.
+    """
 
     fp8_format: Format = Format.E4M3  # type: ignore[misc]
 
@@ -253,9 +347,27 @@ class Float8RowwiseScaling(Recipe):
 
 @_dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class Float8BlockScaling(Recipe):
-    """DeepSeek-V3's recipe, with power-of-two scales.
+    """A power-of-two scale for each block of a tensor, with DeepSeek-V3's block shapes.
 
-    A `*_block_scaling_dim` of 1 means blocks of 1 x 128, and 2 means 128 x 128. At most one is 2.
+    It keeps no state. At most one of the three tensors may have square blocks, and all three
+    products must keep `use_split_accumulator=True`.
+
+    Args:
+        fp8_format: `Format.E4M3`, or `Format.HYBRID` to cast gradients to E5M2.
+        x_block_scaling_dim: The input's blocks: 1 means 1 x 128 values, and 2 means 128 x 128.
+        w_block_scaling_dim: The same choice for the weight.
+        grad_block_scaling_dim: The same choice for the output's gradient.
+        use_f32_scales: Must be False, since the scales are always powers of two.
+        override_linear_precision: Three booleans, for the forward product, the input's gradient and
+            the weight's gradient. True keeps that product in high precision.
+        fp8_gemm_fprop: The `MMParams` of the forward product.
+        fp8_gemm_dgrad: The `MMParams` of the product that gives the input's gradient.
+        fp8_gemm_wgrad: The `MMParams` of the product that gives the weight's gradient.
+        fp8_dpa: Must be False, since attention always runs in high precision.
+        fp8_mha: Must be False, for the same reason.
+        backward_override: Keeps both backward products in high precision. With `"high_precision"`
+            they multiply the original input and weight, and with `"dequantized"` the rounded values
+            that the forward pass used.
     """
 
     fp8_format: Format = Format.E4M3  # type: ignore[misc]
@@ -286,7 +398,25 @@ class Float8BlockScaling(Recipe):
 
 @_dataclasses.dataclass(frozen=True, repr=False)
 class MXFP8BlockScaling(Recipe):
-    """The microscaling format: a power-of-two scale for every 32 values. `margin` must be 0."""
+    """The microscaling (MX) format: a power-of-two scale for every 32 values.
+
+    It keeps no state. Blackwell GPUs multiply this format directly, and older ones multiply the
+    same values as BF16.
+
+    Args:
+        margin: Must be 0, since these scales never clip.
+        fp8_format: `Format.E4M3`, or `Format.HYBRID` to cast gradients to E5M2.
+        override_linear_precision: Three booleans, for the forward product, the input's gradient and
+            the weight's gradient. True keeps that product in high precision.
+        fp8_gemm_fprop: The `MMParams` of the forward product.
+        fp8_gemm_dgrad: The `MMParams` of the product that gives the input's gradient.
+        fp8_gemm_wgrad: The `MMParams` of the product that gives the weight's gradient.
+        fp8_dpa: Must be False, since attention always runs in high precision.
+        fp8_mha: Must be False, for the same reason.
+        backward_override: Keeps both backward products in high precision. With `"high_precision"`
+            they multiply the original input and weight, and with `"dequantized"` the rounded values
+            that the forward pass used.
+    """
 
     margin: int = 0
     fp8_format: Format = Format.E4M3  # type: ignore[misc]

@@ -32,9 +32,21 @@ def expected_error(
     product: str = "forward",
     depth: int = 1,
 ) -> float:
-    """The relative Frobenius error of `depth` products in a row, on data whose terms do not cancel.
+    """Predicts the relative error that rounding causes in a matrix product.
 
-    `product` is "forward", "input_grad" or "weight_grad".
+    The prediction holds for data whose terms do not cancel, such as random values around zero.
+
+    Args:
+        dtype: The floating-point dtype of the operands and the result, outside FP8.
+        recipe: The FP8 recipe that was used, or None if there was no FP8.
+        reduction_length: The number of terms in each of a product's sums, such as `in_features` for
+            a linear layer's forward product.
+        product: Which of a linear layer's products it is: `"forward"`, `"input_grad"` or
+            `"weight_grad"`.
+        depth: The number of such products in a row. The error grows with its square root.
+
+    Returns:
+        The expected value of `norm(actual - exact) / norm(exact)`.
     """
     if not (isinstance(dtype, _torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"dtype must be a floating-point dtype, not {dtype!r}")
@@ -64,10 +76,28 @@ def assert_close(
     depth: int = 1,
     operands: tuple[_torch.Tensor, _torch.Tensor] | None = None,
 ) -> None:
-    """Raises AssertionError if the two differ, overall or anywhere, by more than rounding would.
+    """Checks that two tensors differ by no more than rounding would make them.
 
-    `dtype` is by default the coarser of theirs. Where terms cancel, as with offset data, pass
-    `operands=(left, right)` for `left @ right`: errors are then judged by the size of the terms.
+    The tolerance comes from `expected_error`. It is applied to the tensors as a whole, and more
+    loosely to each element.
+
+    Args:
+        actual: The result to check.
+        expected: The reference result, of the same shape.
+        recipe: The FP8 recipe that was used, or None if there was no FP8.
+        reduction_length: The number of terms in each of a product's sums, such as `in_features` for
+            a linear layer's forward product.
+        dtype: The dtype in which they were computed, outside FP8. The default is the less precise
+            of their two dtypes.
+        product: Which of a linear layer's products it is: `"forward"`, `"input_grad"` or
+            `"weight_grad"`.
+        depth: The number of such products in a row. The error grows with its square root.
+        operands: The pair `(left, right)` whose product `left @ right` the tensors are. Pass it
+            where terms cancel, as with data that has an offset. Errors are then judged by the size
+            of the terms, and `reduction_length` is taken from `left`.
+
+    Raises:
+        AssertionError: If they differ by more, or in shape, or in where they are not finite.
     """
     for name, tensor in (("actual", actual), ("expected", expected)):
         if not (isinstance(tensor, _torch.Tensor) and tensor.is_floating_point()):

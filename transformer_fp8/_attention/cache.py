@@ -35,20 +35,39 @@ def on_device(integers: list[Any], device: torch.device) -> Tensor:
 
 
 class CacheManager(NamedTuple):
-    """`cache` maps a layer's number to its keys and values, `[batch, tokens, heads, width]`.
+    """The tensors of an `InferenceParams`, as its `cache_manager` gives them.
 
-    Beam search may replace them.
+    Attributes:
+        cache: Maps a layer's number to its keys and values, each of shape
+            `[batch, tokens, heads, width]`. Beam search may replace them.
     """
 
     cache: dict[int, tuple[Tensor, Tensor]]
 
 
 class InferenceParams:
-    """Keys and values for decoding. Before each step call `pre_step({sequence id: new tokens})`.
+    """A cache of self-attention's keys and values, for generating a token at a time.
 
-    A sequence that a step leaves out is finished, and its room is reused. Without `pre_step`, set
-    `sequence_len_offset` (and `batch_size_offset`) yourself, as before Transformer Engine 2.2.
-    Memory is allocated on first use; the head sizes and `dtype`, if given, are checked then.
+    Pass one cache to all layers, as `inference_params`, and call `pre_step` before each step.
+    Without `pre_step`, set the attribute `sequence_len_offset` to the number of cached tokens
+    yourself, and `batch_size_offset` to the first row in use, as before Transformer Engine 2.2.
+
+    A layer's memory is allocated on first use. The head sizes and `dtype` are optional, and are
+    checked against the layer then.
+
+    Args:
+        max_batch_size: The most sequences that the cache can hold at once.
+        max_sequence_length: The most tokens that a sequence can have, its prompt included.
+        num_heads_kv: The number of key and value heads on this rank.
+        head_dim_k: The width of a key head.
+        dtype: The dtype of the keys and values.
+        head_dim_v: The width of a value head. The default is `head_dim_k`.
+        max_ctx_len: The most tokens that one step may add to a sequence. The default is
+            `max_sequence_length`.
+        qkv_format: `"bshd"`, `"sbhd"` or `"thd"`. It has no effect, since each layer uses its own
+            layout.
+        **unsupported: Transformer Engine's other options. Each is accepted at its default, and
+            raises `NotImplementedError` at another value. An unknown name raises `TypeError`.
     """
 
     is_paged = False
@@ -93,7 +112,13 @@ class InferenceParams:
         self._step: Step | None = None
 
     def pre_step(self, step_dict: Mapping[int, int]) -> None:
-        """Says, in batch order, which sequences the next call holds and how many tokens of each."""
+        """Announces the sequences and the new tokens of the next step.
+
+        Args:
+            step_dict: Maps each sequence's id to its number of new tokens, in the order of the
+                batch. A new id starts a sequence. One that is left out is finished, and its room is
+                reused.
+        """
         checks.check_sizes(
             0, **{f"the token count of sequence {id}": n for id, n in step_dict.items()}
         )
@@ -121,12 +146,16 @@ class InferenceParams:
 
     @derived
     def sequences_pre_step(self) -> Mapping[int, int]:
-        """Each sequence's length without those tokens."""
+        """Each sequence's length, without the tokens of the latest `pre_step`."""
         past = self._step.past if self._step else []
         return MappingProxyType(dict(zip(self._sequences, past, strict=True)))
 
     def get_seqlens_pre_step(self) -> Tensor:
-        """The same as a tensor of `max_batch_size` entries, for `apply_rotary_pos_emb`."""
+        """Gives the sequences' lengths before this step, for `apply_rotary_pos_emb`.
+
+        Returns:
+            An int32 tensor of `max_batch_size` entries, in the order of the batch and then zeros.
+        """
         return self._for_each_row(list(self.sequences_pre_step.values()))
 
     @derived
@@ -136,7 +165,7 @@ class InferenceParams:
 
     @derived
     def cu_seqlens_kv(self) -> Tensor:
-        """The same for whole sequences."""
+        """The running total of the whole sequences' lengths, with `max_batch_size + 1` entries."""
         return self._running_total(list(self.sequences.values()))
 
     def _running_total(self, counts: list[int]) -> Tensor:
@@ -149,7 +178,13 @@ class InferenceParams:
         return on_device(integers + padding, next(devices, working_device())).int()
 
     def allocate_memory(self, layer_number: int) -> None:
-        """Makes the layer's room now, instead of on first use."""
+        """Allocates a layer's keys and values now, instead of on first use.
+
+        The cache must have been given `num_heads_kv`, `head_dim_k` and `dtype`.
+
+        Args:
+            layer_number: The `layer_number` that the layer was built with.
+        """
         if absent := [name for name, value in self._expected.items() if value is None]:
             raise ValueError(f"allocate_memory needs InferenceParams to be given {absent[0]}")
         size = (self.max_batch_size, self.max_sequence_length, self.num_heads_kv)

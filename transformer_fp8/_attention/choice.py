@@ -20,11 +20,13 @@ _MOST_SEQUENCES = 65535  # each is a row of flash's launch grid
 
 
 class AttentionKernel(NamedTuple):
-    """What computed an attention call, and why.
+    """What computed an attention call and why, as `DotProductAttention.last_kernel` gives it.
 
-    `name` is "sdpa" for one call of `scaled_dot_product_attention`, "flash" for PyTorch's
-    variable-length flash attention, or "blocks" for a loop over sequences or blocks of queries.
-    `reason` is for people, and its wording may change.
+    Attributes:
+        name: `"sdpa"` for one call of `scaled_dot_product_attention`, `"flash"` for PyTorch's
+            variable-length flash attention, or `"blocks"` for a loop over sequences or blocks of
+            queries.
+        reason: Why it was chosen. This is for people to read, and its wording may change.
     """
 
     name: str

@@ -15,24 +15,40 @@ from transformer_fp8._core.torch_internals import assert_on_device, version
 
 @dataclass(frozen=True, eq=False)
 class Packing:
-    """Where packed tokens came from. `layer(tokens, **packing.kwargs)` runs a thd layer on them."""
+    """Where packed tokens came from, as `pack` returns it.
+
+    Attributes:
+        cu_seqlens: The running total of the sequences' lengths, starting at 0.
+        max_seqlen: The length of the longest sequence.
+        indices: Each token's place in the padded tensor's first two axes, once those are flattened.
+        padded_shape: The sizes of those two axes.
+    """
 
     cu_seqlens: Tensor
     max_seqlen: int
-    indices: Tensor  # into the padded tensor's first two axes, flattened
+    indices: Tensor
     padded_shape: tuple[int, int]
 
     @property
     def kwargs(self) -> dict[str, Any]:
+        """The lengths as keywords for a packed layer: `layer(tokens, **packing.kwargs)`."""
         lengths = {"max_seqlen_q": self.max_seqlen, "max_seqlen_kv": self.max_seqlen}
         return {"cu_seqlens_q": self.cu_seqlens, "cu_seqlens_kv": self.cu_seqlens, **lengths}
 
 
 def pack(padded: Tensor, padding_mask: Tensor, qkv_format: str = "bshd") -> tuple[Tensor, Packing]:
-    """Drops the padding from `[batch, seq, ...]`, or from `[seq, batch, ...]` with "sbhd".
+    """Drops a batch's padding and lays its sequences end to end, in the layout `"thd"`.
 
-    `padding_mask` is boolean, `[batch, seq]` or `[batch, 1, 1, seq]`, and True at padding. This
-    waits for the device, so pack once for the whole stack.
+    This waits for the device, so pack once for a whole stack of layers.
+
+    Args:
+        padded: A tensor of shape `[batch, seq, ...]`, or `[seq, batch, ...]`.
+        padding_mask: A boolean tensor of shape `[batch, seq]` or `[batch, 1, 1, seq]`, which is
+            True at padding. For a Hugging Face mask, pass `attention_mask == 0`.
+        qkv_format: `"bshd"` if `padded` is batch-first, or `"sbhd"` if it is sequence-first.
+
+    Returns:
+        The real tokens, of shape `[tokens, ...]`, and a `Packing` for the layers and for `unpack`.
     """
     check_choice("qkv_format", qkv_format, ("bshd", "sbhd"))
     if padding_mask.dtype != torch.bool:
@@ -66,7 +82,15 @@ def pack(padded: Tensor, padding_mask: Tensor, qkv_format: str = "bshd") -> tupl
 
 
 def unpack(tokens: Tensor, packing: Packing) -> Tensor:
-    """Puts packed tokens back in their places, with zeros for the padding."""
+    """Puts packed tokens back in their places, with zeros for the padding.
+
+    Args:
+        tokens: A tensor with a row for each token that was packed.
+        packing: The `Packing` that `pack` returned.
+
+    Returns:
+        A tensor whose first two axes are those of the tensor that was packed.
+    """
     if len(tokens) != len(packing.indices):
         raise ValueError(f"{len(packing.indices)} tokens were packed, but there are {len(tokens)}")
     padded = tokens.new_zeros(packing.padded_shape[0] * packing.padded_shape[1], *tokens.shape[1:])

@@ -21,11 +21,22 @@ def _real(device: torch.device) -> torch.device:
 
 
 class RotaryPositionEmbedding(nn.Module):
-    """Makes the FP32 angles `[seq, 1, 1, dim]` that attention takes as `rotary_pos_emb`.
+    """Makes the angles for rotary position embedding (RoPE).
 
-    Channel i pairs with i + dim/2, as in Hugging Face's Llama, or if `interleaved` with its
-    neighbour. With both interpolation arguments, positions are divided by
-    max(factor, max_seq_len / pretrained).
+    The attention layers take them as `rotary_pos_emb`. The angles stay in FP32 even if the model is
+    cast to another dtype.
+
+    Args:
+        dim: The width of an attention head.
+        rotary_percent: The share of a head's channels that is rotated, from 0 to 1. The rest pass
+            through unchanged.
+        seq_len_interpolation_factor: Stretches the context. Positions are divided by this factor,
+            or by `max_seq_len / pretrained_max_position_embeddings` if that is larger.
+        pretrained_max_position_embeddings: The context length that the model was trained on. Give
+            both this and the factor, or neither.
+        rotary_base: The base of the frequencies, which Hugging Face calls `rope_theta`.
+        interleaved: Pairs each channel with its neighbour. By default, as in Hugging Face's Llama,
+            the first half of the rotated channels pairs with the second.
     """
 
     inv_freq: Tensor
@@ -85,6 +96,7 @@ class RotaryPositionEmbedding(nn.Module):
             missing_keys.remove(prefix + "inv_freq")
 
     def reset_parameters(self) -> None:
+        """Computes the frequencies again."""
         self.inv_freq = self._frequencies(_real(self.inv_freq.device))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -96,6 +108,15 @@ class RotaryPositionEmbedding(nn.Module):
         return self
 
     def forward(self, max_seq_len: int, offset: int = 0) -> Tensor:
+        """Computes the angles for a run of positions.
+
+        Args:
+            max_seq_len: The number of positions.
+            offset: The first position.
+
+        Returns:
+            An FP32 tensor of shape `[max_seq_len, 1, 1, rotated_channels]`.
+        """
         places = torch.arange(
             offset, offset + max_seq_len, dtype=torch.float32, device=self.inv_freq.device
         )

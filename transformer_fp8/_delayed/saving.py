@@ -63,10 +63,17 @@ def read_metadata(state: DelayedState, metadata: Mapping[str, Any], path: str) -
 
 
 class ScalingState:
-    """A model's delayed state, for formats that drop a state dict's metadata (DCP, safetensors).
+    """A model's delayed scales and their histories, as something to save beside its weights.
 
-    It is a DCP `Stateful`. Layers that get their recipe from `fp8_autocast` and have not run yet
-    need `recipe` to know their history's length, unless it is the default.
+    `torch.save(model.state_dict())` keeps them already, in the state dict's metadata. safetensors
+    and PyTorch's distributed checkpoints (DCP) drop that metadata, and need this. DCP takes it as a
+    `Stateful`.
+
+    Args:
+        model: The model that holds the FP8 layers.
+        recipe: The `DelayedScaling` whose `amax_history_len` the state has. It is needed for layers
+            that get a recipe with another length than the default from `fp8_autocast`, and have not
+            run yet.
     """
 
     def __init__(self, model: nn.Module, recipe: DelayedScaling | None = None) -> None:
@@ -96,7 +103,12 @@ class ScalingState:
         return history.blank_rows(count, recipe.amax_history_len, torch.device("cpu"))
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Flat, fixed-shape CPU tensors, present before the first forward pass."""
+        """Copies the state of every layer.
+
+        Returns:
+            A flat dict of CPU tensors. Its keys and shapes are the same before the first forward
+            pass as after it.
+        """
         return {
             f"{name}.{key}".lstrip("."): value
             for name, state in self._layers().items()
@@ -105,7 +117,15 @@ class ScalingState:
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Loads all of it or, on an error, none. A layer with no entry keeps what it has."""
+        """Loads all of a saved state or, if there is an error, none of it.
+
+        Args:
+            state_dict: What `state_dict` returned. A layer with no entry keeps what it has.
+
+        Raises:
+            ValueError: If a key matches no FP8 layer, or an entry is damaged or from a newer
+                release.
+        """
         layers = self._layers()
         entries: dict[str, dict[str, Any]] = {}
         for key, value in state_dict.items():

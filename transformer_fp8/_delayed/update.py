@@ -105,9 +105,11 @@ def _layout() -> tuple[object, ...]:
 
 @torch.compiler.disable
 def update_scales() -> None:
-    """Reduces amax and updates every delayed scale now. All ranks of a group must call it.
+    """Updates the scales of every layer that uses `DelayedScaling`.
 
-    Needed only in a loop with no `torch.optim` optimizer, or with `auto_update=False`.
+    An optimizer's step does this for you. Call it only in a loop with no `torch.optim` optimizer,
+    or with `auto_update=False`. It reduces amax over the ranks, so all ranks of a group must call
+    it together.
     """
     update = _updates.get(update_scales)
     if update is None or update.laid_out_for != _layout():

@@ -48,11 +48,19 @@ def _stop(layers: list[Fp8Module]) -> None:
 
 
 class Monitor:
-    """Samples every cast of the first training step, and then of every `every`-th one.
+    """Watches the casts to FP8 during training, and warns of layers that are in trouble.
 
-    Call `step()` after each step. On a sampled one it returns a flat dict, also passed to
-    `log(metrics, step)`, and warns of a layer that clips, underflows or grows. Each rank sees its
-    own tensors. No result changes, and other steps run just as without a monitor.
+    Call `step()` after each training step. The monitor samples the first step, and then every
+    `every`-th one. It warns of a tensor that clips, underflows, is not finite or has grown sharply.
+    No result changes, and the other steps run just as they would without it. Each rank sees only
+    its own tensors.
+
+    It is also a context manager, which closes it on leaving.
+
+    Args:
+        model: A model that has at least one FP8 layer.
+        every: The number of steps from one sample to the next.
+        log: A function that is called as `log(metrics, step)` with each sample.
     """
 
     def __init__(
@@ -88,7 +96,18 @@ class Monitor:
         return {name: m for name, m in self._layers.items() if isinstance(m, Fp8Module)}
 
     def step(self) -> dict[str, float]:
-        """Keys are `fp8/<layer>/<operand>/<figure>`, and `fp8/worst/<figure>` over all layers."""
+        """Ends a training step, and gives its figures if it was sampled.
+
+        The operands are `input`, `weight` and `grad_output`. Their figures are `amax` (the largest
+        magnitude), `scale` (the lowest one used), the shares of values that were `clipped`,
+        `underflowed` to zero or `non_finite`, and `recast`, the share of casts that delayed
+        scaling's guard repeated.
+
+        Returns:
+            A flat dict, which is empty if the step was not sampled. Its keys are
+            `fp8/<layer>/<operand>/<figure>`, and `fp8/worst/<figure>` for the largest value of each
+            figure but `scale`.
+        """
         if not self._closer.alive:
             raise RuntimeError("this Monitor is closed")
         step, self._steps = self._steps, self._steps + 1
@@ -100,6 +119,7 @@ class Monitor:
         return metrics
 
     def close(self) -> None:
+        """Stops sampling. After this, `step` raises an error."""
         self._closer()
 
     def __enter__(self) -> Monitor:
@@ -128,7 +148,7 @@ class Monitor:
                         troubles.append(f"{tensor!r} {text}")
                 self._past[tensor].append(figures)
         if troubles:
-            more = f", and {len(troubles) - 3} more" * (len(troubles) > 3)
+            more = f", and {len(troubles) - 3} more" if len(troubles) > 3 else ""
             warnings.warn(
                 f"transformer_fp8: at step {step}, {'; '.join(troubles[:3])}{more}. "
                 "transformer_fp8.compare names the cause and a remedy.",

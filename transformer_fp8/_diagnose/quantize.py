@@ -17,9 +17,14 @@ from transformer_fp8.recipe import Recipe
 
 @dataclass(frozen=True, eq=False)
 class QuantizedTensor:
-    """FP8 values in the original shape, and the FP32 factors that restore their magnitude.
+    """FP8 values and the factors that restore their size, as `quantize` returns them.
 
-    `scale_inv` is a scalar, or has one entry for every `block_size` values of the last axis.
+    Attributes:
+        data: The FP8 values, in the original shape.
+        scale_inv: The FP32 factors. There is one for the whole tensor, or one for every
+            `block_size` values of the last axis.
+        block_size: How many values of the last axis share a factor, or None if the whole tensor
+            does.
     """
 
     data: Tensor
@@ -27,6 +32,11 @@ class QuantizedTensor:
     block_size: int | None = None
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Multiplies the FP8 values by their factors, which gives the rounded tensor.
+
+        Args:
+            dtype: The dtype of the result.
+        """
         scale_inv = self.scale_inv
         if self.block_size is not None and scale_inv.dim():
             scale_inv = scale_inv.repeat_interleave(self.block_size, -1)[..., : self.data.shape[-1]]
@@ -34,7 +44,18 @@ class QuantizedTensor:
 
 
 def quantize(tensor: Tensor, recipe: Recipe) -> QuantizedTensor:
-    """Casts `tensor` as a layer with no history casts its input. No gradient flows through."""
+    """Casts a tensor to FP8 as a layer would cast its input, so that you can look at the result.
+
+    No gradient flows through it.
+
+    Args:
+        tensor: A floating-point tensor of any shape.
+        recipe: The recipe that chooses the scales. `DelayedScaling` casts as it does before it has
+            any history.
+
+    Returns:
+        A `QuantizedTensor`, with `data`, `scale_inv`, `block_size` and `dequantize()`.
+    """
     if not isinstance(recipe, Recipe):
         raise TypeError(f"recipe must be a recipe such as Float8CurrentScaling(), not {recipe!r}")
     rows, cols = math.prod(tensor.shape[:-1]), math.prod(tensor.shape[-1:])

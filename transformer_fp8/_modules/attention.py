@@ -30,15 +30,64 @@ from transformer_fp8._parallel.tensor import GetTracker, TensorParallel
 
 
 class DotProductAttention(TensorParallel, ContextParallel, TeModule):
-    """Transformer Engine's attention, over PyTorch's fused kernels, always in high precision.
+    """Attention on queries, keys and values that are already projected.
 
-    In a mask, True excludes. Padding may be on either side; padded queries, and queries that may
-    see nothing, give zeros. The output merges the heads. Memory is linear in the tokens, unless
-    a mask or bias is square; `last_kernel` says what ran.
+    It runs on PyTorch's fused kernels, and never uses FP8. The default layout is sequence-first,
+    and the default mask is causal. Its memory grows with the number of tokens and not with their
+    square, unless you pass a square mask or bias. `last_kernel` says which kernel ran.
 
-    `softmax_type` adds a sink, which is one more score in each softmax, with no value. It is 0
-    for "off-by-one". For "learnable" it is the parameter `softmax_offset`, with an entry for each
-    of this rank's heads, made with `params_dtype` on `device`.
+    Padding may be on either side of a sequence. A padded query, or one that may see no key, gives
+    zeros.
+
+    Args:
+        num_attention_heads: The number of query heads, over all ranks.
+        kv_channels: The width of a head, or the pair `(key_width, value_width)` if these differ.
+        num_gqa_groups: The number of key and value heads, for grouped-query attention. It must
+            divide `num_attention_heads`, which is also the default.
+        attention_dropout: The probability of dropping an attention weight during training.
+        qkv_format: The layout of the queries, keys and values. `"sbhd"` is sequence-first,
+            `[seq, batch, heads, width]`. `"bshd"` is batch-first, `[batch, seq, heads, width]`.
+            `"thd"` is packed, `[tokens, heads, width]`: the sequences lie end to end, as `pack`
+            gives them.
+        attn_mask_type: Which keys a query may see. `"no_mask"` hides none. `"causal"` hides later
+            ones, with the first query lined up with the first key, and `"causal_bottom_right"`
+            lines up the last ones instead. `"padding"`, `"padding_causal"` and
+            `"padding_causal_bottom_right"` do the same, but require a padding mask or
+            `cu_seqlens_q` in each call. `"arbitrary"` hides whatever `attention_mask` marks.
+        window_size: A sliding window `(left, right)`: a query sees that many keys behind and ahead
+            of its own position, and -1 means no limit. None and `(-1, 0)` mean no window. Under a
+            causal mask type, `right` cannot be positive.
+        bottom_right_diagonal: How a window is placed when there are more keys than queries, or
+            fewer. True or None lines up the last query with the last key, and False the first with
+            the first. A causal mask type decides this itself, and a value that contradicts it is
+            refused.
+        attention_type: `"self"` if the queries and keys are the same tokens, so that one padding
+            mask describes both, or `"cross"` if they are not.
+        softmax_scale: The factor on the scores. The default is `1 / sqrt(key_width)`.
+        softmax_type: Adds a sink: one more score in each softmax, with no value, so that a head can
+            attend to nothing. `"vanilla"` has no sink, `"off-by-one"` has a score of 0, and
+            `"learnable"` trains a score for each head, in the parameter `softmax_offset`.
+        tp_group: The process group for tensor parallelism. Each rank passes only its own heads, so
+            the number of ranks must divide `num_gqa_groups`.
+        tp_size: The number of ranks in that group. It is needed only if you give the group later,
+            with `set_tensor_parallel_group`.
+        sequence_parallel: Has no effect here, since the layers around attention gather and split
+            the tokens.
+        get_rng_state_tracker: A function that returns a `CudaRNGStatesTracker`, whose seed then
+            enters the attention dropout.
+        cp_group: The process group for context parallelism, whose ranks each hold a part of every
+            sequence. `distributed.context_indices` says which part.
+        cp_global_ranks: The global ranks of `cp_group`. If given, they are only checked.
+        cp_stream: Has no effect, since PyTorch's collectives choose their own stream.
+        cp_comm_type: Must be `"a2a"` (all-to-all) if `cp_group` has more than one rank. The default
+            and Transformer Engine's other kinds are not implemented.
+        layer_number: The key under which `InferenceParams` caches this layer's keys and values. By
+            default each layer has a key of its own.
+        params_dtype: The dtype of `softmax_offset`, which is the only parameter.
+        device: Where `softmax_offset` is made.
+        name: A label for the layer, which is kept as the attribute `name`.
+        **unsupported: Transformer Engine's other options. Each is accepted at its default, and
+            raises `NotImplementedError` at another value. An unknown name raises `TypeError`.
     """
 
     # Class-level defaults: an unpickled module never ran our __init__.
@@ -114,6 +163,11 @@ class DotProductAttention(TensorParallel, ContextParallel, TeModule):
         self._is_built = True
 
     def reset_parameters(self, defer_init: bool = False) -> None:
+        """Sets `softmax_offset` to zero, if the layer has one.
+
+        Args:
+            defer_init: If True, the call does nothing.
+        """
         if defer_init:
             return
         self._leave_meta_device()
@@ -166,10 +220,60 @@ class DotProductAttention(TensorParallel, ContextParallel, TeModule):
         _position: Callable[[Tensor, Tensor], Any] | None = None,
         **other: Any,
     ) -> Tensor:
-        """Also takes `cu_seqlens_q`, `cu_seqlens_q_padded`, `max_seqlen_q` and their `kv` twins.
+        """Attends from each query to the keys that it may see.
 
-        `qkv_layer` stands for query, key and value, and `kv_layer` for the last two, stacked on
-        the axis `qkv_interleave_dim`: -3 is before the heads, and -2 after them.
+        Pass the three operands apart, or `query_layer` with `kv_layer`, or `qkv_layer` alone.
+
+        Args:
+            query_layer: The queries, in `qkv_format`, with `num_attention_heads` heads.
+            key_layer: The keys, with `num_gqa_groups` heads.
+            value_layer: The values, with `num_gqa_groups` heads.
+            attention_mask: A boolean tensor in which True hides. A padding mask has shape
+                `[batch, 1, 1, seq]`, and is obeyed under every mask type. For cross-attention it
+                covers the keys, or it may be the pair `(query_mask, key_mask)`. Any other mask must
+                broadcast to `[batch, heads, queries, keys]`, and needs the mask type `"arbitrary"`.
+                Packed input takes no mask.
+            qkv_format: Overrides the layer's own for this call.
+            attn_mask_type: Overrides the layer's own for this call.
+            window_size: Overrides the layer's own for this call.
+            bottom_right_diagonal: Overrides the layer's own for this call.
+            core_attention_bias_type: What is added to the scores. `"no_bias"` adds nothing.
+                `"pre_scale_bias"` and `"post_scale_bias"` add `core_attention_bias`, before or
+                after the scores are scaled. `"alibi"` subtracts the distance between query and key,
+                times a slope for each head.
+            core_attention_bias: The bias for those two types, which must broadcast to
+                `[batch, heads, queries, keys]`.
+            alibi_slopes: ALiBi's slopes, of shape `[heads]` or `[batch, heads]`. The default is the
+                series from the ALiBi paper.
+            checkpoint_core_attention: Saves memory by computing the attention again during the
+                backward pass.
+            recompute_core_attention: Another name for `checkpoint_core_attention`.
+            inference_params: A cache of keys and values, for generation. This call's are added to
+                it.
+            qkv_layer: The queries, keys and values, stacked in one tensor.
+            kv_layer: The keys and values, stacked in one tensor.
+            qkv_interleave_dim: The axis on which they are stacked: -3 is just before the heads, and
+                -2 just after them.
+            **other: The keywords below. Transformer Engine's other keywords are accepted only at
+                their defaults.
+
+        Keyword Args:
+            cu_seqlens_q: The running total of the query sequences' lengths, as `[batch + 1]`
+                integers that start at 0. Packed input needs it. For other input it can replace a
+                padding mask, if the padding is at the end.
+            cu_seqlens_kv: The same for the keys. In self-attention the default is `cu_seqlens_q`.
+            cu_seqlens_q_padded: For packed input with gaps between its sequences, the running total
+                that counts the gaps too.
+            cu_seqlens_kv_padded: The same for the keys.
+            max_seqlen_q: For packed input, the length of the longest query sequence. It is
+                optional, but makes attention on a GPU faster.
+            max_seqlen_kv: The same for the keys.
+            fast_zero_fill: Has no effect, since the output at padding and gaps is always zero.
+            pad_between_seqs: Has no effect, since gaps are always taken from the padded lengths.
+
+        Returns:
+            A tensor with the queries' leading axes, in which the heads are merged into one last
+            axis of `heads * value_width`.
         """
         separate = (query_layer, key_layer, value_layer)
         inputs.refuse_unusual(self, *separate, qkv_layer, kv_layer)

@@ -52,9 +52,50 @@ def _result(outputs: list[Tensor], return_bias: bool, bias: Tensor | None) -> An
 
 
 class LayerNormLinear(Projection, LeadingNorm):
-    """A norm and a `Linear`. In FP8 the norm is computed inside the cast, and never stored.
+    """A norm followed by a `Linear`, as one layer.
 
-    The options are `Linear`'s, but `parallel_mode` cannot be "row": the norm reads whole rows.
+    In FP8 the norm is computed while its result is being cast, so that result is not stored in high
+    precision unless you ask for it. The norm's parameters are `layer_norm_weight` and
+    `layer_norm_bias`.
+
+    Args:
+        in_features: The width of each input row.
+        out_features: The width of each output row.
+        eps: A small number that the norm adds to the variance, or to the mean square, before it
+            takes the square root.
+        bias: Whether the linear part has a bias, which starts at zero. A LayerNorm always has its
+            own.
+        normalization: The kind of norm, `"LayerNorm"` or `"RMSNorm"`.
+        zero_centered_gamma: Makes the norm multiply by `1 + weight` instead of by `weight`, which
+            then starts at zero.
+        return_bias: Returns the bias beside the output instead of adding it, so that the caller can
+            add it later.
+        return_layernorm_output: Also returns the norm's output.
+        parameters_split: Stores the weight and the bias in pieces, as `<name>_weight` and
+            `<name>_bias`. Give a sequence of names for equal pieces, or a mapping from each name to
+            its number of output features. The pieces are still multiplied in one product.
+        init_method: A function that fills a weight in place. The default draws from a normal
+            distribution with a standard deviation of 0.023.
+        fuse_wgrad_accumulation: Adds the weight's gradient straight into `weight.main_grad`, a
+            tensor that you must attach, instead of into `weight.grad`. It excludes splitting the
+            weight with `parameters_split`.
+        tp_group: The process group for tensor parallelism, whose ranks each hold a part of the
+            weights.
+        tp_size: The number of ranks in that group. It is needed only if you give the group later,
+            with `set_tensor_parallel_group`.
+        parallel_mode: `"column"` gives each rank some of the output features, and None leaves the
+            weight whole. `"row"` is refused on more than one rank, since a norm reads whole rows.
+        sequence_parallel: Gives each rank only its own slice of the input's first axis. A column
+            layer gathers the slices after the norm.
+        get_rng_state_tracker: A function that returns a `CudaRNGStatesTracker`. Each rank then
+            draws its own part of the weights from the tracker. Without one, the weights are drawn
+            whole and then cut.
+        params_dtype: The parameters' dtype. The default is PyTorch's default dtype.
+        device: Where the parameters are made. The default is PyTorch's default device.
+        recipe: The layer's own FP8 recipe. Without one, it uses FP8 only inside `fp8_autocast`.
+        name: A label for the layer, which is kept as the attribute `name`.
+        **unsupported: Transformer Engine's other options. Each is accepted at its default, and
+            raises `NotImplementedError` at another value. An unknown name raises `TypeError`.
     """
 
     def __init__(
@@ -105,6 +146,13 @@ class LayerNormLinear(Projection, LeadingNorm):
         self._finish_building(recipe, name)
 
     def reset_parameters(self, defer_init: bool = False) -> None:
+        """Gives the parameters their initial values again.
+
+        Parameters on the meta device are first given memory, on the current GPU if there is one.
+
+        Args:
+            defer_init: If True, the call does nothing.
+        """
         if defer_init:
             return
         self._leave_meta_device()
@@ -122,6 +170,21 @@ class LayerNormLinear(Projection, LeadingNorm):
         _split: tuple[int, ...] = (),
         **unsupported: Any,
     ) -> Any:
+        """Normalises the input, and applies the linear part.
+
+        Args:
+            inp: A tensor of shape `[..., in_features]`.
+            is_first_microbatch: For gradient accumulation. True casts the weights to FP8 and keeps
+                the result, at two bytes for each weight, and False reuses it. None casts on every
+                call. With `fuse_wgrad_accumulation`, True also overwrites `main_grad` instead of
+                adding to it.
+            **unsupported: Transformer Engine's other options. Each is accepted at its default, and
+                raises `NotImplementedError` at another value. An unknown name raises `TypeError`.
+
+        Returns:
+            The output alone, or a tuple of the output, then the bias with `return_bias`, then the
+            norm's output with `return_layernorm_output`.
+        """
         options.reject_unsupported("LayerNormLinear.forward", unsupported)
         if inputs.is_unusual(inp):
             return inputs.call(self, inp, is_first_microbatch)
@@ -148,12 +211,54 @@ class LayerNormLinear(Projection, LeadingNorm):
 
 
 class LayerNormMLP(TensorParallel, Fp8Module, LeadingNorm):
-    """A norm, `fc1`, an activation and `fc2`. In FP8 only `fc1`'s output is stored between them.
+    """A norm, a linear layer `fc1`, an activation and a linear layer `fc2`, as one layer.
 
-    Activations: gelu (the tanh form), gelu_exact, qgelu, silu, relu, srelu and sigmoid; gated,
-    geglu, geglu_exact, qgeglu, swiglu, reglu, sreglu and glu. A gated `fc1` stacks the gate's rows
-    on the value's. `checkpoint` recomputes the layer during backward. `set_parallel_mode` splits
-    `fc1` by columns and `fc2` by rows; the other parallel options are `Linear`'s.
+    In FP8 the norm and the activation are computed while their results are being cast, so only the
+    output of `fc1` is stored in high precision between them. With a gated activation, `fc1_weight`
+    has twice as many rows: first the gate's, to which the activation is applied, and then those
+    that multiply it.
+
+    Args:
+        hidden_size: The width of the input and of the output.
+        ffn_hidden_size: The width inside the MLP, after the activation.
+        eps: A small number that the norm adds to the variance, or to the mean square, before it
+            takes the square root.
+        bias: Whether `fc1` and `fc2` have biases, which start at zero.
+        normalization: The kind of norm, `"LayerNorm"` or `"RMSNorm"`.
+        activation: One of `"gelu"` (the tanh approximation), `"gelu_exact"`, `"qgelu"`
+            (`x * sigmoid(1.702 * x)`), `"silu"`, `"relu"`, `"srelu"` (squared ReLU) and
+            `"sigmoid"`. Their gated forms, in the same order, are `"geglu"`, `"geglu_exact"`,
+            `"qgeglu"`, `"swiglu"`, `"reglu"`, `"sreglu"` and `"glu"`.
+        zero_centered_gamma: Makes the norm multiply by `1 + weight` instead of by `weight`, which
+            then starts at zero.
+        return_bias: Returns the bias of `fc2` beside the output instead of adding it.
+        return_layernorm_output: Also returns the norm's output.
+        init_method: A function that fills `fc1_weight` in place. The default draws from a normal
+            distribution with a standard deviation of 0.023.
+        output_layer_init_method: The same for `fc2_weight`, with the same default.
+        fuse_wgrad_accumulation: Adds each weight's gradient straight into `weight.main_grad`, a
+            tensor that you must attach, instead of into `weight.grad`.
+        checkpoint: Saves memory by keeping only the input, and running the layer again during the
+            backward pass.
+        tp_group: The process group for tensor parallelism, whose ranks each hold a part of the
+            weights.
+        tp_size: The number of ranks in that group. It is needed only if you give the group later,
+            with `set_tensor_parallel_group`.
+        set_parallel_mode: Divides `ffn_hidden_size` among the ranks of `tp_group`. It must be True
+            if there is more than one.
+        sequence_parallel: Gives each rank of `tp_group` only its own slice of the first axis of the
+            input and of the output.
+        get_rng_state_tracker: A function that returns a `CudaRNGStatesTracker`. Each rank then
+            draws its own part of the weights from the tracker. Without one, the weights are drawn
+            whole and then cut.
+        seq_length: Has no effect. It is accepted for Transformer Engine's programs.
+        micro_batch_size: Has no effect. It is accepted for Transformer Engine's programs.
+        params_dtype: The parameters' dtype. The default is PyTorch's default dtype.
+        device: Where the parameters are made. The default is PyTorch's default device.
+        recipe: The layer's own FP8 recipe. Without one, it uses FP8 only inside `fp8_autocast`.
+        name: A label for the layer, which is kept as the attribute `name`.
+        **unsupported: Transformer Engine's other options. Each is accepted at its default, and
+            raises `NotImplementedError` at another value. An unknown name raises `TypeError`.
     """
 
     fc1_bias: Tensor | None
@@ -230,6 +335,13 @@ class LayerNormMLP(TensorParallel, Fp8Module, LeadingNorm):
         return {"fc1_weight": (0, rows), "fc1_bias": (0, rows), "fc2_weight": (1, (width,))}
 
     def reset_parameters(self, defer_init: bool = False) -> None:
+        """Gives the parameters their initial values again.
+
+        Parameters on the meta device are first given memory, on the current GPU if there is one.
+
+        Args:
+            defer_init: If True, the call does nothing.
+        """
         if defer_init:
             return
         self._leave_meta_device()
@@ -252,6 +364,19 @@ class LayerNormMLP(TensorParallel, Fp8Module, LeadingNorm):
         _skip: Skip | None = None,
         _adds_bias: bool = False,
     ) -> Any:
+        """Applies the norm, `fc1`, the activation and `fc2`.
+
+        Args:
+            inp: A tensor of shape `[..., hidden_size]`.
+            is_first_microbatch: For gradient accumulation. True casts the weights to FP8 and keeps
+                the result, at two bytes for each weight, and False reuses it. None casts on every
+                call. With `fuse_wgrad_accumulation`, True also overwrites `main_grad` instead of
+                adding to it.
+
+        Returns:
+            The output alone, or a tuple of the output, then the bias with `return_bias`, then the
+            norm's output with `return_layernorm_output`.
+        """
         if inputs.is_unusual(inp):
             return inputs.call(self, inp, is_first_microbatch)
         call = self._precision.call(inp, self.training) or FP8_OFF

@@ -22,22 +22,28 @@ from transformer_fp8.recipe import Recipe
 
 
 class GroupedLinear(GroupedModule):
-    """A linear layer for each of `num_gemms` experts, whose rows arrive sorted by expert.
+    """A linear layer for each expert of a mixture, applied to rows that are sorted by expert.
 
-    The parameters are `weight0`, `bias0`, `weight1` and so on. In FP8 they have row scales under
-    every recipe. With FP8 off each expert gives `F.linear`'s bits.
+    The parameters are `weight0`, `bias0`, `weight1` and so on. In FP8 they have a scale for each
+    row, under every recipe. With FP8 off, each expert's results are those of `F.linear`, bit for
+    bit.
 
     Args:
-        num_gemms: The number of experts.
-        in_features: The width of a row.
-        out_features: The width of a row's result.
-        init_method: Fills each weight. By default it is normal, with a deviation of 0.023.
+        num_gemms: The number of experts. A GEMM is a matrix product, and each expert has one.
+        in_features: The width of each input row.
+        out_features: The width of each output row.
+        init_method: A function that fills a weight in place. The default draws from a normal
+            distribution with a standard deviation of 0.023.
         bias: Whether the experts have biases, which start at zero.
-        return_bias: Returns the list of biases beside the output, and does not add them.
-        params_dtype: The parameters' dtype. `dtype` means the same.
-        device: The parameters' device.
-        recipe: Runs the layer in FP8 outside any `fp8_autocast`.
-        name: Names the layer in errors.
+        return_bias: Returns the list of biases beside the output instead of adding them.
+        params_dtype: The parameters' dtype. The default is PyTorch's default dtype.
+        dtype: Another name for `params_dtype`. If both are given, they must agree.
+        device: Where the parameters are made. The default is PyTorch's default device.
+        recipe: The layer's own FP8 recipe. Without one, it uses FP8 only inside `fp8_autocast`.
+        name: A label for the layer, which is kept as the attribute `name`.
+        fuse_wgrad_accumulation: Must be False, since one product gives all the experts' gradients.
+        **unsupported: Transformer Engine's other options. Each is accepted at its default, and
+            raises `NotImplementedError` at another value. An unknown name raises `TypeError`.
     """
 
     def __init__(
@@ -92,6 +98,13 @@ class GroupedLinear(GroupedModule):
         return [getattr(self, f"weight{expert}") for expert in experts], biases
 
     def reset_parameters(self, defer_init: bool = False) -> None:
+        """Gives the parameters their initial values again.
+
+        Parameters on the meta device are first given memory, on the current GPU if there is one.
+
+        Args:
+            defer_init: If True, the call does nothing.
+        """
         if defer_init:
             return
         self._leave_meta_device()
@@ -109,9 +122,21 @@ class GroupedLinear(GroupedModule):
         is_first_microbatch: bool | None = None,
         **unsupported: Any,
     ) -> Any:
-        """`m_splits` counts each expert's rows. As a tensor, it may stay on the device.
+        """Applies each expert to its own rows.
 
-        `is_first_microbatch=True` keeps the cast weights for the calls that pass False.
+        Args:
+            inp: A tensor of shape `[..., in_features]`, with the first expert's rows first.
+            m_splits: The number of rows for each expert, which must add up to all the rows. It is a
+                sequence of integers, or a tensor, which may stay on the device.
+            is_first_microbatch: For gradient accumulation. True casts the weights to FP8 and keeps
+                the result, and False reuses it. None casts on every call, and so does any value if
+                `out_features` is not a multiple of 16.
+            **unsupported: Transformer Engine's other options. Each is accepted at its default, and
+                raises `NotImplementedError` at another value. An unknown name raises `TypeError`.
+
+        Returns:
+            The output, of shape `[..., out_features]`. With `return_bias` it is the pair
+            `(output, biases)`.
         """
         if unsupported:
             options.reject_unsupported("GroupedLinear.forward", unsupported)

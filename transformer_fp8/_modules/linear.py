@@ -110,17 +110,47 @@ def joined(biases: list[Tensor]) -> Tensor | None:
 
 
 class Linear(Projection, nn.Linear):
-    """`nn.Linear` that multiplies in FP8, inside `fp8_autocast` or when it has a `recipe`.
+    """An `nn.Linear` that multiplies in FP8, inside `fp8_autocast` or when it has a `recipe`.
 
-    With FP8 off it gives `nn.Linear`'s bits. The keywords are Transformer Engine's:
-    `init_method` fills the weight and zeroes the bias; `return_bias` returns the bias instead of
-    adding it; `parameters_split` stores row ranges as `<name>_weight` and `<name>_bias`;
-    `fuse_wgrad_accumulation` adds the weight gradient into `weight.main_grad`.
+    With FP8 off, its results are those of `nn.Linear`, bit for bit. Under tensor parallelism, give
+    the sizes of the whole layer.
 
-    `parallel_mode` splits the output's features ("column") or the input's ("row") among the ranks
-    of `tp_group`, or among `tp_size` ranks that `set_tensor_parallel_group` names later. With
-    `sequence_parallel`, a column layer's input and a row layer's output are split along their first
-    axis. `get_rng_state_tracker().fork(rng_tracker_name)` is where each rank draws its weights.
+    Args:
+        in_features: The width of each input row.
+        out_features: The width of each output row.
+        bias: Whether the layer has a bias.
+        device: Where the parameters are made. The default is PyTorch's default device.
+        dtype: The parameters' dtype. The default is PyTorch's default dtype.
+        recipe: The layer's own FP8 recipe. Without one, it uses FP8 only inside `fp8_autocast`.
+        params_dtype: Another name for `dtype`. If both are given, they must agree.
+        init_method: A function that fills the weight in place. The bias then starts at zero. By
+            default both start as in `nn.Linear`.
+        return_bias: Returns the bias beside the output instead of adding it, so that the caller can
+            add it later.
+        parameters_split: Stores the weight and the bias in pieces, as `<name>_weight` and
+            `<name>_bias`. Give a sequence of names for equal pieces, or a mapping from each name to
+            its number of output features. The pieces are still multiplied in one product.
+        fuse_wgrad_accumulation: Adds the weight's gradient straight into `weight.main_grad`, a
+            tensor that you must attach, instead of into `weight.grad`. It excludes splitting the
+            weight with `parameters_split`.
+        tp_group: The process group for tensor parallelism, whose ranks each hold a part of the
+            weights.
+        tp_size: The number of ranks in that group. It is needed only if you give the group later,
+            with `set_tensor_parallel_group`.
+        parallel_mode: How the weight is divided among the ranks. `"column"` gives each rank some of
+            the output features. `"row"` gives each some of the input features, and sums the
+            results. None leaves the weight whole.
+        sequence_parallel: Gives each rank only its own slice of the first axis, in the input of a
+            column layer and in the output of a row layer. With no `parallel_mode`, it sums the
+            parameters' gradients over the ranks.
+        get_rng_state_tracker: A function that returns a `CudaRNGStatesTracker`. Each rank then
+            draws its own part of the weights from the tracker. Without one, the weights are drawn
+            whole and then cut.
+        rng_tracker_name: The tracker's stream to draw from, instead of `"model-parallel-rng"`. It
+            needs `get_rng_state_tracker`.
+        name: A label for the layer, which is kept as the attribute `name`.
+        **unsupported: Transformer Engine's other options. Each is accepted at its default, and
+            raises `NotImplementedError` at another value. An unknown name raises `TypeError`.
     """
 
     _init_method: InitMethod | None = None
@@ -166,6 +196,13 @@ class Linear(Projection, nn.Linear):
         self._finish_building(recipe, name)
 
     def reset_parameters(self, defer_init: bool = False) -> None:
+        """Gives the parameters their initial values again.
+
+        Parameters on the meta device are first given memory, on the current GPU if there is one.
+
+        Args:
+            defer_init: If True, the call does nothing.
+        """
         if defer_init:
             return
         self._leave_meta_device()
@@ -201,9 +238,21 @@ class Linear(Projection, nn.Linear):
         _adds_bias: bool = False,
         **unsupported: Any,
     ) -> Any:
-        """`is_first_microbatch=True` keeps the cast weight for the calls that pass False.
+        """Multiplies the input by the transposed weight, and adds the bias.
 
-        `inp` is Transformer Engine's name for `input`.
+        Args:
+            input: A tensor of shape `[..., in_features]`.
+            is_first_microbatch: For gradient accumulation. True casts the weights to FP8 and keeps
+                the result, at two bytes for each weight, and False reuses it. None casts on every
+                call. With `fuse_wgrad_accumulation`, True also overwrites `main_grad` instead of
+                adding to it.
+            inp: Transformer Engine's name for `input`. Pass only one of the two.
+            **unsupported: Transformer Engine's other options. Each is accepted at its default, and
+                raises `NotImplementedError` at another value. An unknown name raises `TypeError`.
+
+        Returns:
+            The output, of shape `[..., out_features]`. With `return_bias` it is the pair
+            `(output, bias)`, where the bias is None if the layer has none.
         """
         if input is None and inp is not None:
             input = inp

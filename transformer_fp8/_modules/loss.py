@@ -40,13 +40,35 @@ def linear_cross_entropy(
     recipe: Recipe | None = None,
     chunk_size: int | None = None,
 ) -> Tensor:
-    """`cross_entropy(linear(input, linear_weight), target)`, without ever holding all the logits.
+    """Computes `cross_entropy(linear(input, linear_weight), target)` in little memory.
 
-    `input` is [..., width], and `target` holds a class for each of its rows. The loss is FP32.
-    `weight`, `reduction`, `ignore_index` (by default -100) and `label_smoothing` are as in
-    `cross_entropy`. The logits are multiplied by `logit_scale`, and then become
-    `softcap * tanh(logits / softcap)`. With a `recipe` the head's products run in FP8.
-    `chunk_size` is the number of tokens whose logits exist at once; torch's `options` may give it.
+    It works through the tokens in chunks, so the logits of all of them never exist at once.
+
+    Args:
+        input: The hidden states, of shape `[..., width]`.
+        linear_weight: The output head's weight, of shape `[classes, width]`. It cannot be a
+            DTensor.
+        target: The class of each row of `input`, as integers. Probabilities are not accepted.
+        linear_bias: The head's bias, of shape `[classes]`.
+        weight: A factor on the loss of each class, of shape `[classes]`.
+        reduction: `"mean"`, `"sum"`, or `"none"` for each token's own loss.
+        ignore_index: A target that adds nothing to the loss. None means -100.
+        label_smoothing: The share of each target's probability that is spread evenly over all
+            classes, from 0 to 1.
+        options: torch's `LinearCrossEntropyOptions`, whose `batch_chunk_size` can stand for
+            `chunk_size`. Its other fields are refused unless they ask for automatic chunks and FP32
+            sums.
+        logit_scale: A factor on the logits.
+        softcap: A positive bound on the scaled logits, which become
+            `softcap * tanh(logits / softcap)`.
+        recipe: Runs the head's products in FP8, except inside `fp8_autocast(enabled=False)`.
+            Without a recipe they are always in high precision. `DelayedScaling` is refused, since a
+            function has nowhere to keep a history.
+        chunk_size: The number of tokens whose logits exist at once. By default a chunk's logits
+            take up to 512 MiB on a GPU, and 256 MiB on a CPU.
+
+    Returns:
+        The loss, in FP32. With `reduction="none"` it has the shape of `target`.
     """
     given = {"input": input, "linear_weight": linear_weight, "target": target}
     for name, tensor in given.items():

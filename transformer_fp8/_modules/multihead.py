@@ -50,12 +50,95 @@ class _L2Normalization(TeModule):
 
 
 class MultiheadAttention(TensorParallel, ContextParallel, TeModule):
-    """Projections around `DotProductAttention`, with Transformer Engine's names and layouts.
+    """Attention with its input and output projections, and optionally a norm in front.
 
-    Returns the output, then the bias with `return_bias`, then the norm's output with
-    `return_layernorm_output`. `set_parallel_mode` divides the heads among the ranks of `tp_group`;
-    the other parallel options are `Linear`'s. `softmax_type` adds attention sinks, as in
-    `DotProductAttention`.
+    The projections can run in FP8, and the attention between them is a `DotProductAttention` in
+    high precision. The default layout is sequence-first, `[seq, batch, hidden]`, and the default
+    mask is causal. The parameters have Transformer Engine's names and layouts.
+
+    Args:
+        hidden_size: The width of the input and of the output.
+        num_attention_heads: The number of query heads, over all ranks.
+        kv_channels: The width of a head. The default is `hidden_size / num_attention_heads`, which
+            must then be a whole number.
+        attention_dropout: The probability of dropping an attention weight during training.
+        layernorm_epsilon: The small number that the norm of `input_layernorm` adds before it takes
+            the square root.
+        num_gqa_groups: The number of key and value heads, for grouped-query attention. It must
+            divide `num_attention_heads`, which is also the default.
+        attention_type: `"self"` takes the keys and values from the input, and `"cross"` takes them
+            from `encoder_output`.
+        attn_mask_type: Which keys a query may see. `"no_mask"` hides none. `"causal"` hides later
+            ones, with the first query lined up with the first key, and `"causal_bottom_right"`
+            lines up the last ones instead. `"padding"`, `"padding_causal"` and
+            `"padding_causal_bottom_right"` do the same, but require a padding mask or
+            `cu_seqlens_q` in each call. `"arbitrary"` hides whatever `attention_mask` marks.
+        window_size: A sliding window `(left, right)`: a query sees that many keys behind and ahead
+            of its own position, and -1 means no limit. None and `(-1, 0)` mean no window. Under a
+            causal mask type, `right` cannot be positive.
+        bottom_right_diagonal: How a window is placed when there are more keys than queries, or
+            fewer. True or None lines up the last query with the last key, and False the first with
+            the first. A causal mask type decides this itself, and a value that contradicts it is
+            refused.
+        qkv_format: The layout of the input and the output. `"sbhd"` is sequence-first,
+            `[seq, batch, hidden]`. `"bshd"` is batch-first, `[batch, seq, hidden]`. `"thd"` is
+            packed, `[tokens, hidden]`: the sequences lie end to end, as `pack` gives them.
+        bias: Whether the projections have biases, which start at zero.
+        input_layernorm: Normalises `hidden_states` before it is projected.
+        normalization: The kind of that norm, `"LayerNorm"` or `"RMSNorm"`.
+        zero_centered_gamma: Makes the norm multiply by `1 + weight` instead of by `weight`, which
+            then starts at zero.
+        return_bias: Returns the output projection's bias beside the output instead of adding it.
+        return_layernorm_output: Also returns the norm's output. It needs `input_layernorm=True`.
+        fuse_qkv_params: Stores the query, key and value weights as one parameter, instead of as
+            `query_weight`, `key_weight` and `value_weight`.
+        qkv_weight_interleaved: The order of that one parameter's rows. True goes group by group:
+            the group's query heads, its key head, and its value head. False puts all queries first,
+            then all keys, then all values. It matters only with `fuse_qkv_params`.
+        rotary_pos_interleaved: Makes the rotary embedding pair each channel with its neighbour,
+            instead of with its match in the other half. It must agree with `interleaved` of the
+            `RotaryPositionEmbedding`.
+        qk_norm_type: A norm for each head of the queries and keys: `"RMSNorm"`, `"LayerNorm"`,
+            `"L2Normalization"` (which has no parameters) or None.
+        qk_norm_eps: The small number that this norm adds before it takes the square root.
+        qk_norm_before_rope: Applies this norm before the rotary embedding instead of after it.
+        softmax_type: Adds a sink: one more score in each softmax, with no value, so that a head can
+            attend to nothing. `"vanilla"` has no sink, `"off-by-one"` has a score of 0, and
+            `"learnable"` trains a score for each head, in the parameter `softmax_offset`.
+        init_method: A function that fills the query, key and value weights in place. The default
+            draws from a normal distribution with a standard deviation of 0.023.
+        output_layer_init_method: The same for the output projection's weight, with the same
+            default.
+        fuse_wgrad_accumulation: Adds each weight's gradient straight into `weight.main_grad`, a
+            tensor that you must attach, instead of into `weight.grad`. It needs
+            `fuse_qkv_params=True`.
+        tp_group: The process group for tensor parallelism, whose ranks each hold a part of the
+            weights.
+        tp_size: The number of ranks in that group. It is needed only if you give the group later,
+            with `set_tensor_parallel_group`.
+        set_parallel_mode: Divides the heads among the ranks of `tp_group`. It must be True if there
+            is more than one.
+        sequence_parallel: Gives each rank of `tp_group` only its own slice of the first axis of the
+            input and of the output.
+        get_rng_state_tracker: A function that returns a `CudaRNGStatesTracker`. Each rank then
+            draws its own part of the weights from the tracker, whose seed also enters the attention
+            dropout.
+        cp_group: The process group for context parallelism, whose ranks each hold a part of every
+            sequence. `distributed.context_indices` says which part.
+        cp_global_ranks: The global ranks of `cp_group`. If given, they are only checked.
+        cp_stream: Has no effect, since PyTorch's collectives choose their own stream.
+        cp_comm_type: Must be `"a2a"` (all-to-all) if `cp_group` has more than one rank. The default
+            and Transformer Engine's other kinds are not implemented.
+        layer_number: The key under which `InferenceParams` caches this layer's keys and values. By
+            default each layer has a key of its own.
+        seq_length: Has no effect. It is accepted for Transformer Engine's programs.
+        micro_batch_size: Has no effect. It is accepted for Transformer Engine's programs.
+        params_dtype: The parameters' dtype. The default is PyTorch's default dtype.
+        device: Where the parameters are made. The default is PyTorch's default device.
+        recipe: The layer's own FP8 recipe. Without one, it uses FP8 only inside `fp8_autocast`.
+        name: A label for the layer, which is kept as the attribute `name`.
+        **unsupported: Transformer Engine's other options. Each is accepted at its default, and
+            raises `NotImplementedError` at another value. An unknown name raises `TypeError`.
     """
 
     attn_mask_type = kept_at("core_attention.attn_mask_type", str)
@@ -262,7 +345,61 @@ class MultiheadAttention(TensorParallel, ContextParallel, TeModule):
         _adds_bias: bool = False,
         **core_options: Any,
     ) -> Any:
-        """Other keywords are those of `DotProductAttention.forward`."""
+        """Projects the input, attends, and projects the result.
+
+        Args:
+            hidden_states: The input, in `qkv_format`. By default that is `[seq, batch, hidden]`.
+            attention_mask: A boolean tensor in which True hides. A padding mask has shape
+                `[batch, 1, 1, seq]`, and is obeyed under every mask type. For cross-attention it
+                covers the keys, or it may be the pair `(query_mask, key_mask)`. Any other mask must
+                broadcast to `[batch, heads, queries, keys]`, and needs the mask type `"arbitrary"`.
+                Packed input takes no mask.
+            encoder_output: The source of the keys and values, in the same layout. Cross-attention
+                needs it, and self-attention refuses it.
+            attn_mask_type: Overrides the layer's own for this call.
+            is_first_microbatch: For gradient accumulation. True casts the weights to FP8 and keeps
+                the result, at two bytes for each weight, and False reuses it. None casts on every
+                call. With `fuse_wgrad_accumulation`, True also overwrites `main_grad` instead of
+                adding to it.
+            inference_params: A cache of keys and values, for generation. This call's are added to
+                it. Cross-attention refuses it.
+            rotary_pos_emb: The angles from a `RotaryPositionEmbedding`, by which queries and keys
+                are rotated, or a pair with separate angles for each. With a cache they must cover
+                the whole sequence so far.
+            **core_options: The keywords below. Transformer Engine's other keywords are accepted
+                only at their defaults.
+
+        Keyword Args:
+            window_size: Overrides the layer's own for this call.
+            bottom_right_diagonal: Overrides the layer's own for this call.
+            core_attention_bias_type: What is added to the scores. `"no_bias"` adds nothing.
+                `"pre_scale_bias"` and `"post_scale_bias"` add `core_attention_bias`, before or
+                after the scores are scaled. `"alibi"` subtracts the distance between query and key,
+                times a slope for each head.
+            core_attention_bias: The bias for those two types, which must broadcast to
+                `[batch, heads, queries, keys]`.
+            alibi_slopes: ALiBi's slopes, of shape `[heads]` or `[batch, heads]`. The default is the
+                series from the ALiBi paper.
+            checkpoint_core_attention: Saves memory by computing the attention again during the
+                backward pass.
+            recompute_core_attention: Another name for `checkpoint_core_attention`.
+            cu_seqlens_q: The running total of the query sequences' lengths, as `[batch + 1]`
+                integers that start at 0. Packed input needs it. For other input it can replace a
+                padding mask, if the padding is at the end.
+            cu_seqlens_kv: The same for the keys. In self-attention the default is `cu_seqlens_q`.
+            cu_seqlens_q_padded: For packed input with gaps between its sequences, the running total
+                that counts the gaps too.
+            cu_seqlens_kv_padded: The same for the keys.
+            max_seqlen_q: For packed input, the length of the longest query sequence. It is
+                optional, but makes attention on a GPU faster.
+            max_seqlen_kv: The same for the keys.
+            fast_zero_fill: Has no effect, since the output at padding and gaps is always zero.
+            pad_between_seqs: Has no effect, since gaps are always taken from the padded lengths.
+
+        Returns:
+            The output alone, or a tuple of the output, then the bias with `return_bias`, then the
+            norm's output with `return_layernorm_output`.
+        """
         inputs.refuse_unusual(self, hidden_states, encoder_output)
         cross = self.core_attention.attention_type == "cross"
         if cross != (encoder_output is not None):

@@ -73,12 +73,27 @@ class _Norm(TensorParallel, TeModule):
         self._is_built = True
 
     def reset_parameters(self, defer_init: bool = False) -> None:
+        """Gives the parameters their initial values again.
+
+        Parameters on the meta device are first given memory, on the current GPU if there is one.
+
+        Args:
+            defer_init: If True, the call does nothing.
+        """
         if defer_init:
             return
         self._leave_meta_device()
         _reset(self.weight, self.bias, self.zero_centered_gamma)
 
     def forward(self, input: Tensor, *, _keep: Tensor | None = None) -> Tensor:
+        """Normalises each token.
+
+        Args:
+            input: A tensor whose shape ends in `normalized_shape`.
+
+        Returns:
+            A tensor with the input's shape and dtype.
+        """
         if inputs.is_unusual(input):
             return inputs.call(self, input)  # type: ignore[no-any-return]
         shape, axes = self.normalized_shape, len(self.normalized_shape)
@@ -103,18 +118,62 @@ class _Norm(TensorParallel, TeModule):
 
 
 class LayerNorm(_Norm, nn.LayerNorm):
-    """`nn.LayerNorm` with Transformer Engine's options. With `zero_centered_gamma` the gain is
-    1 + weight. The output has the input's dtype.
+    """An `nn.LayerNorm` with Transformer Engine's options.
 
-    With `sequence_parallel`, the parameters' gradients are summed over `tp_group`. Given no group
-    and no `tp_size`, the parameters are only marked `sequence_parallel`, for the caller to sum.
+    It never uses FP8, and its output has the input's dtype.
+
+    Args:
+        normalized_shape: The size of the last axis, or the sizes of the last few, over which each
+            token is normalised.
+        eps: A small number that is added to the variance before the square root is taken.
+        bias: False leaves out the bias.
+        elementwise_affine: Whether the layer has any parameters.
+        zero_centered_gamma: Makes the norm multiply by `1 + weight` instead of by `weight`, which
+            then starts at zero.
+        hidden_size: Another name for `normalized_shape`. Pass exactly one of the two.
+        tp_group: The process group over which `sequence_parallel` sums gradients.
+        tp_size: The number of ranks in that group. It is needed only if you give the group later,
+            with `set_tensor_parallel_group`.
+        sequence_parallel: Says that each rank holds different tokens, so the parameters' gradients
+            are summed over `tp_group`. With no group and no `tp_size`, the parameters are only
+            given the attribute `sequence_parallel`, and the sum is left to you.
+        device: Where the parameters are made. The default is PyTorch's default device.
+        dtype: The parameters' dtype. The default is PyTorch's default dtype.
+        params_dtype: Another name for `dtype`. If both are given, they must agree.
+        **unsupported: Transformer Engine's other options. Each is accepted at its default, and
+            raises `NotImplementedError` at another value. An unknown name raises `TypeError`.
     """
 
     _centered = True
 
 
 class RMSNorm(_Norm, nn.RMSNorm):  # type: ignore[misc]
-    """`nn.RMSNorm` with the options of `LayerNorm`."""
+    """An `nn.RMSNorm` with Transformer Engine's options.
+
+    It divides each token by its root mean square. It never uses FP8, and its output has the input's
+    dtype.
+
+    Args:
+        normalized_shape: The size of the last axis, or the sizes of the last few, over which each
+            token is normalised.
+        eps: A small number that is added to the mean square before the square root is taken.
+        bias: Must be False or None, since this norm has no bias.
+        elementwise_affine: Whether the layer has any parameters.
+        zero_centered_gamma: Makes the norm multiply by `1 + weight` instead of by `weight`, which
+            then starts at zero.
+        hidden_size: Another name for `normalized_shape`. Pass exactly one of the two.
+        tp_group: The process group over which `sequence_parallel` sums gradients.
+        tp_size: The number of ranks in that group. It is needed only if you give the group later,
+            with `set_tensor_parallel_group`.
+        sequence_parallel: Says that each rank holds different tokens, so the parameters' gradients
+            are summed over `tp_group`. With no group and no `tp_size`, the parameters are only
+            given the attribute `sequence_parallel`, and the sum is left to you.
+        device: Where the parameters are made. The default is PyTorch's default device.
+        dtype: The parameters' dtype. The default is PyTorch's default dtype.
+        params_dtype: Another name for `dtype`. If both are given, they must agree.
+        **unsupported: Transformer Engine's other options. Each is accepted at its default, and
+            raises `NotImplementedError` at another value. An unknown name raises `TypeError`.
+    """
 
     _centered = False
 

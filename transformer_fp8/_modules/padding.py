@@ -30,13 +30,27 @@ class _Padding(nn.Module):
 
 
 class Fp8Padding(_Padding):
-    """Appends zero rows to each of `num_gemms` groups, up to a multiple of `align_size`.
+    """Appends rows of zeros to each group of rows, up to a multiple of `align_size`.
 
-    That is by default 16, or 32 if the first call runs under `MXFP8BlockScaling`.
+    `GroupedLinear` takes groups of any size, so only programs written for Transformer Engine need
+    this.
+
+    Args:
+        num_gemms: The number of groups, which is the number of experts.
+        align_size: The multiple to which each group is padded. The default is 16, or 32 if the
+            first call runs inside an `fp8_autocast` with `MXFP8BlockScaling`.
     """
 
     def forward(self, inp: Tensor, m_splits: Sequence[int]) -> tuple[Tensor, list[int]]:
-        """Returns the rows, and the padded counts."""
+        """Pads each group.
+
+        Args:
+            inp: A tensor of shape `[rows, width]`, with one group after another.
+            m_splits: The number of rows in each group.
+
+        Returns:
+            The padded rows, and the list of the groups' new sizes.
+        """
         rows = inp.reshape(-1, inp.shape[-1])
         check_counts("m_splits", m_splits, rows.shape[0], self.num_gemms)
         padded = self._padded(m_splits)
@@ -47,10 +61,24 @@ class Fp8Padding(_Padding):
 
 
 class Fp8Unpadding(_Padding):
-    """Undoes an `Fp8Padding` that has the same arguments."""
+    """Removes the rows that an `Fp8Padding` with the same arguments added.
+
+    Args:
+        num_gemms: The number of groups, which is the number of experts.
+        align_size: The multiple to which each group is padded. The default is 16, or 32 if the
+            first call runs inside an `fp8_autocast` with `MXFP8BlockScaling`.
+    """
 
     def forward(self, inp: Tensor, m_splits: Sequence[int]) -> Tensor:
-        """`m_splits` are the counts before padding."""
+        """Drops each group's padding.
+
+        Args:
+            inp: The padded rows, of shape `[rows, width]`.
+            m_splits: The number of rows that each group had before it was padded.
+
+        Returns:
+            The rows without their padding.
+        """
         rows, padded = inp.reshape(-1, inp.shape[-1]), self._padded(m_splits)
         check_counts("the padded m_splits", padded, rows.shape[0], self.num_gemms)
         if sum(m_splits) == rows.shape[0]:

@@ -24,15 +24,21 @@ def moe_permute(
     max_token_num: int = -1,
     map_type: str = "mask",
 ) -> tuple[Tensor, Tensor]:
-    """Gives each expert's tokens as neighbouring rows, and the `row_id_map` for `moe_unpermute`.
+    """Copies each token to the experts that it was routed to, as rows that are sorted by expert.
 
     Args:
-        inp: [tokens, width].
-        routing_map: For `"mask"`, [tokens, experts] of 0 and 1. For `"index"`, [tokens, top_k] ids.
-        num_out_tokens: The number of rows. Choices beyond it are dropped. A mask needs it, and for
-            ids 0 or less means all.
-        max_token_num: Sizes a workspace in Transformer Engine. There is none here.
-        map_type: `"mask"` or `"index"`.
+        inp: The tokens, of shape `[tokens, width]`.
+        routing_map: Where each token goes. As a mask it has shape `[tokens, experts]`, and is
+            nonzero at each chosen expert. As indices it has shape `[tokens, top_k]`, and holds the
+            chosen experts' numbers.
+        num_out_tokens: The number of rows in the result. Choices that do not fit are dropped. With
+            a mask you must give it. With indices, 0 or less means a row for every choice.
+        max_token_num: Has no effect. It is accepted for Transformer Engine's programs.
+        map_type: What `routing_map` holds, `"mask"` or `"index"`.
+
+    Returns:
+        The rows, and the `row_id_map` that `moe_unpermute` takes. That is an int32 tensor with the
+        shape of `routing_map`, which holds the row of each choice, or -1.
     """
     checks.check_choice("map_type", map_type, _MAP_TYPES)
     if map_type == "index":
@@ -46,7 +52,19 @@ def moe_permute(
 def moe_permute_with_probs(
     inp: Tensor, probs: Tensor, routing_map: Tensor, num_out_tokens: int = -1
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`moe_permute` by a mask, with each row's entry of `probs` [tokens, experts] second."""
+    """Sorts tokens by expert as `moe_permute` does, and their routing weights with them.
+
+    Args:
+        inp: The tokens, of shape `[tokens, width]`.
+        probs: The router's weights, of shape `[tokens, experts]`.
+        routing_map: A mask of shape `[tokens, experts]`, which is nonzero where a token goes to an
+            expert.
+        num_out_tokens: The number of rows in the result, which you must give. Choices that do not
+            fit are dropped.
+
+    Returns:
+        The rows, each row's entry of `probs`, and the `row_id_map` for `moe_unpermute`.
+    """
     rows, positions = moe_permute(inp, routing_map, num_out_tokens)
     return rows, _probs_of_rows(probs, positions, num_out_tokens), positions
 
@@ -54,10 +72,23 @@ def moe_permute_with_probs(
 def moe_permute_and_pad_with_probs(
     inp: Tensor, probs: Tensor, routing_map: Tensor, tokens_per_expert: Tensor, align_size: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor]:
-    """The same, with zero rows up to a multiple of `align_size` for each expert.
+    """Does what `moe_permute_with_probs` does, and pads each expert's rows with zeros.
 
-    It also returns `pad_offsets` for `moe_unpermute` (None if nothing was added) and the padded
-    counts. It waits for the device, to learn the size of its result.
+    It waits for the device, to learn the size of its result.
+
+    Args:
+        inp: The tokens, of shape `[tokens, width]`.
+        probs: The router's weights, of shape `[tokens, experts]`.
+        routing_map: A mask of shape `[tokens, experts]`, which is nonzero where a token goes to an
+            expert.
+        tokens_per_expert: A tensor with the number of tokens that go to each expert. It must agree
+            with `routing_map`.
+        align_size: The multiple to which each expert's number of rows is padded.
+
+    Returns:
+        The rows, each row's entry of `probs`, the `row_id_map` and the `pad_offsets` for
+        `moe_unpermute`, and each expert's padded number of rows. `pad_offsets` is None if no row
+        was added.
     """
     checks.check_sizes(align_size=align_size)
     if tokens_per_expert.shape != routing_map.shape[1:]:
@@ -92,15 +123,23 @@ def moe_unpermute(
     probs: Tensor | None = None,
     pad_offsets: Tensor | None = None,
 ) -> Tensor:
-    """Sums each token's rows, in FP32 and in a fixed order.
+    """Brings the experts' results back to their tokens, and sums each token's rows.
+
+    The sum is taken in FP32 and in a fixed order.
 
     Args:
-        inp: [rows, width].
-        row_id_map: As a permuting function returned it.
-        merging_probs: A weight for each entry of the routing map. `probs` is its old name.
-        restore_shape: (tokens, width). It is checked if given.
-        map_type: That of `moe_permute`.
-        pad_offsets: As `moe_permute_and_pad_with_probs` returned them.
+        inp: The experts' results, of shape `[rows, width]`.
+        row_id_map: The map that the permuting function returned.
+        merging_probs: A weight for each row in the sum, with the shape of the routing map. By
+            default all weights are 1.
+        restore_shape: The shape of the result, `(tokens, width)`. If given, it is only checked.
+        map_type: `"mask"` or `"index"`. Both kinds of `row_id_map` are read in the same way.
+        probs: An older name for `merging_probs`. Pass only one of the two.
+        pad_offsets: The offsets that `moe_permute_and_pad_with_probs` returned, if the rows are
+            padded.
+
+    Returns:
+        A tensor of shape `[tokens, width]`.
     """
     checks.check_choice("map_type", map_type, _MAP_TYPES)
     if probs is not None and merging_probs is not None:
@@ -116,7 +155,18 @@ def moe_unpermute(
 
 
 def moe_sort_chunks_by_index(inp: Tensor, split_sizes: Tensor, sorted_index: Tensor) -> Tensor:
-    """Splits the rows into chunks of `split_sizes`, and joins those in the order `sorted_index`."""
+    """Cuts rows into chunks and reorders the chunks, as is needed after an all-to-all.
+
+    Args:
+        inp: The rows, of shape `[rows, width]`.
+        split_sizes: A tensor with the number of rows in each chunk. They must add up to all the
+            rows.
+        sorted_index: A tensor with the chunks' numbers in their new order. It must name each chunk
+            once.
+
+    Returns:
+        The rows in their new order.
+    """
     output: Tensor = ops.gather_rows(
         inp, _positions_of_chunks(inp, split_sizes, sorted_index), inp.shape[0]
     )
@@ -126,7 +176,19 @@ def moe_sort_chunks_by_index(inp: Tensor, split_sizes: Tensor, sorted_index: Ten
 def moe_sort_chunks_by_index_with_probs(
     inp: Tensor, probs: Tensor, split_sizes: Tensor, sorted_index: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The same for the rows and for `probs`, which has an entry for each."""
+    """Reorders chunks as `moe_sort_chunks_by_index` does, and their routing weights with them.
+
+    Args:
+        inp: The rows, of shape `[rows, width]`.
+        probs: A weight for each row, of shape `[rows]`.
+        split_sizes: A tensor with the number of rows in each chunk. They must add up to all the
+            rows.
+        sorted_index: A tensor with the chunks' numbers in their new order. It must name each chunk
+            once.
+
+    Returns:
+        The rows and the weights, both in their new order.
+    """
     positions, rows = _positions_of_chunks(inp, split_sizes, sorted_index), inp.shape[0]
     return ops.gather_rows(inp, positions, rows), _probs_of_rows(probs[:, None], positions, rows)
 

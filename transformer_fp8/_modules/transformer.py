@@ -35,14 +35,122 @@ def _shortcuts(child: nn.Module, kind: type[nn.Module], skip: Skip) -> dict[str,
 
 
 class TransformerLayer(TensorParallel, ContextParallel, TeModule):
-    """Attention and an MLP, each on a residual branch. `layer_type="decoder"` adds cross-attention.
+    """A transformer block: attention and an MLP, each on a residual branch.
 
-    GPT and Llama blocks are "encoder" layers with a causal mask. Norms come first unless
-    `output_layernorm`; with `apply_residual_connection_post_layernorm` too, it is BERT's layer.
-    Padded positions reach no scale, real token or gradient, and come out as zeros.
-    `softmax_type` adds attention sinks, as in `DotProductAttention`.
-    `set_parallel_mode` divides the heads and the MLP's width among the ranks of `tp_group`; the
-    other parallel options are `Linear`'s.
+    The default layout is sequence-first, `[seq, batch, hidden]`. For batch-first input, pass
+    `attn_input_format="bshd"`. The linear layers can run in FP8, and attention stays in high
+    precision.
+
+    The defaults give a GPT block, with a causal mask, a norm at the start of each branch, and
+    dropout of 0.1. For a Llama block, add `normalization="RMSNorm"`, `activation="swiglu"` and
+    `bias=False`, set both dropouts to 0, and call it with `rotary_pos_emb`. For a BERT block, set
+    `output_layernorm`, `apply_residual_connection_post_layernorm` and
+    `self_attn_mask_type="padding"`.
+
+    Padded positions affect no FP8 scale, real token or gradient, and come out as zeros.
+
+    Args:
+        hidden_size: The width of the input and of the output.
+        ffn_hidden_size: The width inside the MLP, after the activation.
+        num_attention_heads: The number of query heads, over all ranks.
+        num_gqa_groups: The number of key and value heads, for grouped-query attention. It must
+            divide `num_attention_heads`, which is also the default.
+        layernorm_epsilon: The small number that each norm adds before it takes the square root.
+        hidden_dropout: The probability of dropping an element of a branch's output during training,
+            before the residual is added.
+        attention_dropout: The probability of dropping an attention weight during training.
+        layer_type: `"encoder"` has self-attention only, as in GPT, Llama and BERT. `"decoder"` adds
+            cross-attention to `encoder_output` after it.
+        kv_channels: The width of a head. The default is `hidden_size / num_attention_heads`, which
+            must then be a whole number.
+        attn_input_format: The layout of the input and the output. `"sbhd"` is sequence-first,
+            `[seq, batch, hidden]`. `"bshd"` is batch-first, `[batch, seq, hidden]`. `"thd"` is
+            packed, `[tokens, hidden]`: the sequences lie end to end, as `pack` gives them.
+        self_attn_mask_type: Which keys a query may see. `"no_mask"` hides none. `"causal"` hides
+            later ones, with the first query lined up with the first key, and
+            `"causal_bottom_right"` lines up the last ones instead. `"padding"`, `"padding_causal"`
+            and `"padding_causal_bottom_right"` do the same, but require a padding mask or
+            `cu_seqlens_q` in each call. `"arbitrary"` hides whatever `attention_mask` marks.
+        window_size: A sliding window `(left, right)`: a query sees that many keys behind and ahead
+            of its own position, and -1 means no limit. None and `(-1, 0)` mean no window. Under a
+            causal mask type, `right` cannot be positive.
+        bottom_right_diagonal: How a window is placed when there are more keys than queries, or
+            fewer. True or None lines up the last query with the last key, and False the first with
+            the first. A causal mask type decides this itself, and a value that contradicts it is
+            refused.
+        enc_dec_attn_mask_type: The mask type of a decoder's cross-attention, with the same choices
+            as `self_attn_mask_type`.
+        enc_dec_window_size: Like `window_size`, for a decoder's cross-attention.
+        enc_dec_bottom_right_diagonal: Like `bottom_right_diagonal`, for a decoder's
+            cross-attention.
+        apply_residual_connection_post_layernorm: Takes each branch's residual from the output of
+            its norm, instead of from the norm's input.
+        output_layernorm: Moves the norm in front of self-attention to the end of the block.
+        parallel_attention_mlp: Gives attention and the MLP the same input and sums their outputs,
+            instead of running one after the other. It excludes the two options above, and
+            `layer_type="decoder"`.
+        drop_path_rate: The probability of dropping a whole branch for a whole sequence during
+            training, which is also called stochastic depth.
+        bias: Whether the linear layers have biases, which start at zero.
+        activation: The MLP's activation. It is one of `"gelu"` (the tanh approximation),
+            `"gelu_exact"`, `"qgelu"` (`x * sigmoid(1.702 * x)`), `"silu"`, `"relu"`, `"srelu"`
+            (squared ReLU) and `"sigmoid"`. Their gated forms, in the same order, are `"geglu"`,
+            `"geglu_exact"`, `"qgeglu"`, `"swiglu"`, `"reglu"`, `"sreglu"` and `"glu"`.
+        normalization: The kind of the block's norms, `"LayerNorm"` or `"RMSNorm"`.
+        zero_centered_gamma: Makes those norms multiply by `1 + weight` instead of by `weight`,
+            which then starts at zero.
+        fuse_qkv_params: Stores the query, key and value weights as one parameter, instead of as
+            `query_weight`, `key_weight` and `value_weight`.
+        qkv_weight_interleaved: The order of that one parameter's rows. True goes group by group:
+            the group's query heads, its key head, and its value head. False puts all queries first,
+            then all keys, then all values. It matters only with `fuse_qkv_params`.
+        rotary_pos_interleaved: Makes the rotary embedding pair each channel with its neighbour,
+            instead of with its match in the other half. It must agree with `interleaved` of the
+            `RotaryPositionEmbedding`.
+        qk_norm_type: A norm for each head of the queries and keys: `"RMSNorm"`, `"LayerNorm"`,
+            `"L2Normalization"` (which has no parameters) or None.
+        qk_norm_eps: The small number that this norm adds before it takes the square root.
+        qk_norm_before_rope: Applies this norm before the rotary embedding instead of after it.
+        softmax_type: Adds a sink: one more score in each softmax, with no value, so that a head can
+            attend to nothing. `"vanilla"` has no sink, `"off-by-one"` has a score of 0, and
+            `"learnable"` trains a score for each head, in the parameter `softmax_offset`.
+        init_method: A function that fills the query, key and value weights and the MLP's first
+            weight in place. The default draws from a normal distribution with a standard deviation
+            of 0.023.
+        output_layer_init_method: The same for the last weight of each branch, with the same
+            default.
+        fuse_wgrad_accumulation: Adds each weight's gradient straight into `weight.main_grad`, a
+            tensor that you must attach, instead of into `weight.grad`. It needs
+            `fuse_qkv_params=True`.
+        tp_group: The process group for tensor parallelism, whose ranks each hold a part of the
+            weights.
+        tp_size: The number of ranks in that group. It is needed only if you give the group later,
+            with `set_tensor_parallel_group`.
+        set_parallel_mode: Divides the heads and `ffn_hidden_size` among the ranks of `tp_group`. It
+            must be True if there is more than one.
+        sequence_parallel: Gives each rank of `tp_group` only its own slice of the first axis of the
+            input and of the output.
+        get_rng_state_tracker: A function that returns a `CudaRNGStatesTracker`. Each rank then
+            draws its own part of the weights from the tracker, whose seed also enters the attention
+            dropout.
+        cp_group: The process group for context parallelism, whose ranks each hold a part of every
+            sequence. `distributed.context_indices` says which part.
+        cp_global_ranks: The global ranks of `cp_group`. If given, they are only checked.
+        cp_stream: Has no effect, since PyTorch's collectives choose their own stream.
+        cp_comm_type: Must be `"a2a"` (all-to-all) if `cp_group` has more than one rank. The default
+            and Transformer Engine's other kinds are not implemented.
+        layer_number: The key under which `InferenceParams` caches this layer's keys and values. By
+            default each layer has a key of its own.
+        seq_length: Has no effect. It is accepted for Transformer Engine's programs.
+        micro_batch_size: Has no effect. It is accepted for Transformer Engine's programs.
+        params_dtype: The parameters' dtype. The default is PyTorch's default dtype.
+        device: Where the parameters are made. The default is PyTorch's default device.
+        recipe: The layer's own FP8 recipe. Without one, it uses FP8 only inside `fp8_autocast`.
+        name: A label for the layer, which is kept as the attribute `name`.
+        **unsupported: Transformer Engine's other options. Each is accepted at its default, and
+            raises `NotImplementedError` at another value. An unknown name raises `TypeError`.
+            `ub_overlap_ag`, `ub_overlap_rs`, `ub_bulk_dgrad` and `ub_bulk_wgrad` take any value and
+            have no effect, since they only tune `ub_tp_comm_overlap`, which is refused.
     """
 
     self_attn_mask_type = kept_at("self_attention.core_attention.attn_mask_type", str)
@@ -227,8 +335,66 @@ class TransformerLayer(TensorParallel, ContextParallel, TeModule):
         rotary_pos_emb: Tensor | tuple[Tensor, Tensor] | None = None,
         **core_options: Any,
     ) -> Tensor:
-        """Other keywords are those of `DotProductAttention.forward`. In a decoder, the `kv` lengths
-        describe `encoder_output`."""
+        """Runs the block.
+
+        Args:
+            hidden_states: The input, in `attn_input_format`. By default that is
+                `[seq, batch, hidden]`.
+            attention_mask: The mask of self-attention. It is a boolean tensor in which True hides.
+                A padding mask has shape `[batch, 1, 1, seq]`, and is obeyed under every mask type.
+                Any other mask must broadcast to `[batch, heads, queries, keys]`, and needs the mask
+                type `"arbitrary"`. Packed input takes no mask.
+            self_attn_mask_type: Overrides the layer's own for this call.
+            window_size: Overrides the layer's own for this call.
+            bottom_right_diagonal: Overrides the layer's own for this call.
+            encoder_output: What cross-attention attends to, in the same layout. A decoder needs it,
+                and an encoder refuses it.
+            enc_dec_attn_mask: The mask of cross-attention. As a padding mask it covers
+                `encoder_output`, or it may be the pair `(query_mask, key_mask)`.
+            enc_dec_attn_mask_type: Overrides the layer's own for this call.
+            enc_dec_window_size: Overrides the layer's own for this call.
+            enc_dec_bottom_right_diagonal: Overrides the layer's own for this call.
+            is_first_microbatch: For gradient accumulation. True casts the weights to FP8 and keeps
+                the result, at two bytes for each weight, and False reuses it. None casts on every
+                call. With `fuse_wgrad_accumulation`, True also overwrites `main_grad` instead of
+                adding to it.
+            inference_params: A cache of self-attention's keys and values, for generation. This
+                call's are added to it.
+            rotary_pos_emb: The angles from a `RotaryPositionEmbedding`, by which queries and keys
+                are rotated, or a pair with separate angles for each. With a cache they must cover
+                the whole sequence so far.
+            **core_options: The keywords below. Transformer Engine's other keywords are accepted
+                only at their defaults. In a decoder they reach both attentions, and the `kv`
+                lengths describe `encoder_output`.
+
+        Keyword Args:
+            core_attention_bias_type: What is added to the scores. `"no_bias"` adds nothing.
+                `"pre_scale_bias"` and `"post_scale_bias"` add `core_attention_bias`, before or
+                after the scores are scaled. `"alibi"` subtracts the distance between query and key,
+                times a slope for each head.
+            core_attention_bias: The bias for those two types, which must broadcast to
+                `[batch, heads, queries, keys]`.
+            alibi_slopes: ALiBi's slopes, of shape `[heads]` or `[batch, heads]`. The default is the
+                series from the ALiBi paper.
+            checkpoint_core_attention: Saves memory by computing the attention again during the
+                backward pass.
+            recompute_core_attention: Another name for `checkpoint_core_attention`.
+            cu_seqlens_q: The running total of the query sequences' lengths, as `[batch + 1]`
+                integers that start at 0. Packed input needs it. For other input it can replace a
+                padding mask, if the padding is at the end.
+            cu_seqlens_kv: The same for the keys. In self-attention the default is `cu_seqlens_q`.
+            cu_seqlens_q_padded: For packed input with gaps between its sequences, the running total
+                that counts the gaps too.
+            cu_seqlens_kv_padded: The same for the keys.
+            max_seqlen_q: For packed input, the length of the longest query sequence. It is
+                optional, but makes attention on a GPU faster.
+            max_seqlen_kv: The same for the keys.
+            fast_zero_fill: Has no effect, since the output at padding and gaps is always zero.
+            pad_between_seqs: Has no effect, since gaps are always taken from the padded lengths.
+
+        Returns:
+            A tensor with the shape of `hidden_states`.
+        """
         inputs.refuse_unusual(self, hidden_states, encoder_output)
         decoder = self.layer_type == "decoder"
         if decoder != (encoder_output is not None):

@@ -21,17 +21,35 @@ Group = dict[str, Any]
 class AdamW(Optimizer):
     """`torch.optim.AdamW` in one fused pass, with 8-bit moments and no master weights.
 
-    `state` is "fp8", "bf16" or "fp32". Vectors, and matrices under 32 wide, always have FP32
-    moments. BF16 weights are rounded stochastically, or with `remainders=True` keep the rest of an
-    FP32's bits, for two more bytes each. FP16 weights have an FP32 copy. `seed` chooses the random
-    bits, and must be the same on all ranks.
+    With BF16 weights, training then takes about 6 bytes a parameter, weights and gradients
+    included. Those weights are rounded stochastically: up or down at random, so that small updates
+    are right on average. FP32 weights work too, and FP16 weights get an FP32 copy.
 
-    `step_in_backward=True` steps each parameter as soon as it has its gradient, and frees that.
-    Still call `step()` after each backward pass. Clipping, accumulation, `GradScaler`, DDP and
-    FSDP1 then raise an error.
+    Every option may differ between parameter groups.
 
-    Each of these may differ between parameter groups. The other arguments are torch's. Every step
-    is fused and takes many tensors at once, so `foreach` and `fused` have nothing to choose.
+    Args:
+        params: The parameters to train, or dicts that define groups of them.
+        lr: The learning rate.
+        betas: The decay rates of the two moments, which are running averages of the gradient and of
+            its square. Each is at least 0 and below 1.
+        eps: A small number that is added to the update's denominator.
+        weight_decay: The rate at which weights shrink. Each step multiplies them by
+            `1 - lr * weight_decay`.
+        amsgrad: Must be False, since AMSGrad is not implemented.
+        state: How the moments are stored: `"fp8"`, `"bf16"` or `"fp32"`. Vectors, and matrices with
+            rows under 32 long, keep FP32 moments anyway.
+        remainders: Keeps the 16 bits that each BF16 weight lacks of an FP32, for two more bytes a
+            parameter. The weights are then updated exactly as FP32 values.
+        step_in_backward: Updates each parameter during the backward pass, as soon as it has its
+            gradient, and frees that gradient. You must still call `step()` after each backward
+            pass. Clipping, gradient accumulation, `GradScaler`, DDP and FSDP1 then raise an error.
+        seed: Chooses the random bits for stochastic rounding. It is from 0 to `2**63 - 1`, and must
+            be the same on all ranks.
+        maximize: Climbs the gradient instead of descending it.
+        foreach: Has no effect, since every step takes many tensors at once.
+        capturable: Must be False, since a step cannot be captured in a CUDA graph.
+        differentiable: Must be False, since no gradient flows through a step.
+        fused: Has no effect, since every step is fused.
     """
 
     def __init__(
@@ -101,6 +119,14 @@ class AdamW(Optimizer):
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        """Updates every parameter that has a gradient.
+
+        Args:
+            closure: A function that computes the loss and its gradients. It is called first.
+
+        Returns:
+            What `closure` returned, or None.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -160,7 +186,12 @@ class AdamW(Optimizer):
         return True
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes its own state in any form, `torch.optim.AdamW`'s, and Transformer Engine's."""
+        """Loads a saved state, and converts it to this optimizer's `state` and `remainders`.
+
+        Args:
+            state_dict: The state of this class in any of its forms, of `torch.optim.AdamW`, or of
+                Transformer Engine's `FusedAdam`.
+        """
         loaded: dict[Tensor, states.State] = {}
 
         # torch would cast every tensor to its parameter's dtype, so the state goes round it.

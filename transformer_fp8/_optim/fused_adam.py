@@ -17,14 +17,31 @@ _STATES = {dtype: name for name, dtype in MOMENT_DTYPES.items()}
 
 
 class FusedAdam(AdamW):
-    """`transformer_fp8.optim.AdamW` under Transformer Engine's keywords and defaults.
+    """`transformer_fp8.optim.AdamW` with Transformer Engine's keywords and defaults.
 
-    `exp_avg_dtype` and `exp_avg_sq_dtype` must be the same: float32, bfloat16, or uint8 for FP8.
-    `master_weights=True` gives BF16 weights an exact FP32 value, which is always stored as with
-    `store_param_remainders=True`. Without it they are rounded stochastically.
-    `adam_w_mode=False` adds the weight decay to the gradient. `bias_correction=False` leaves the
-    moments uncorrected. `use_decoupled_grad=True` reads each parameter's `decoupled_grad`.
-    `set_grad_none` is the default of `zero_grad`.
+    Args:
+        params: The parameters to train, or dicts that define groups of them.
+        lr: The learning rate.
+        betas: The decay rates of the two moments, which are running averages of the gradient and of
+            its square. Each is at least 0 and below 1.
+        eps: A small number that is added to the update's denominator.
+        weight_decay: The rate at which weights shrink. `adam_w_mode` says how it is applied.
+        amsgrad: Must be False, since AMSGrad is not implemented.
+        bias_correction: Corrects the moments for having started at zero, as Adam does.
+        adam_w_mode: True applies the weight decay to the weights, as AdamW does. False adds it to
+            the gradient, as Adam does.
+        capturable: Must be False, since a step cannot be captured in a CUDA graph.
+        master_weights: Gives each BF16 weight an exact FP32 value, by keeping the 16 bits that it
+            lacks. Without this, BF16 weights are rounded stochastically.
+        master_weight_dtype: Must be `torch.float32`.
+        exp_avg_dtype: How the first moment is stored: `torch.float32`, `torch.bfloat16`, or
+            `torch.uint8` for FP8.
+        exp_avg_sq_dtype: The same for the second moment. It must equal `exp_avg_dtype`.
+        use_decoupled_grad: Reads each parameter's gradient from its attribute `decoupled_grad`
+            instead of from `grad`.
+        store_param_remainders: Changes nothing, since master weights are always stored as their
+            missing bits. True needs `master_weights=True`.
+        set_grad_none: The default for `set_to_none` in `zero_grad`. None means True.
     """
 
     def __init__(
@@ -83,6 +100,12 @@ class FusedAdam(AdamW):
         return parameter.grad
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
+        """Clears the gradients, or with `use_decoupled_grad` the decoupled ones.
+
+        Args:
+            set_to_none: True frees them, and False fills them with zeros. The default is the
+                constructor's `set_grad_none`.
+        """
         if set_to_none is None:
             set_to_none = self.set_grad_none is not False
         if not self.use_decoupled_grad:

@@ -32,10 +32,19 @@ def _norm(parameters: list[Tensor], norm_type: float) -> Tensor:
 
 @torch.no_grad()
 def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
-    """`torch.nn.utils.clip_grad_norm_` for a model with `tp_group` layers. Returns the norm.
+    """Clips gradients by their norm over all ranks, for a model with tensor-parallel layers.
 
-    PyTorch's would see only this rank's parts, so the ranks would clip by different factors and
-    their copies of the other parameters would drift apart. All ranks must call it together.
+    `torch.nn.utils.clip_grad_norm_` would see only this rank's parts of the split weights. The
+    ranks would then clip by different factors, and their copies of the other parameters would drift
+    apart. All ranks must call this together.
+
+    Args:
+        model: The model itself, and not its parameters.
+        max_norm: The largest norm to allow. Gradients with a larger one are scaled down in place.
+        norm_type: The p of the p-norm, which must be above 0 and may be infinite.
+
+    Returns:
+        The norm of all the gradients before clipping.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"clip_grad_norm_ takes the model, not a {type(model).__name__}")

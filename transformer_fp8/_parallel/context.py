@@ -41,9 +41,20 @@ def _order(tokens: int, size: int, bounds: Tensor | None, device: Any) -> Tensor
 
 
 def context_indices(tokens: int, cp_group: Any, cu_seqlens: Tensor | None = None) -> Tensor:
-    """The places, among a sequence's `tokens`, of those that this rank of `cp_group` holds.
+    """Says which tokens this rank holds under context parallelism.
 
-    For packed input pass `cu_seqlens`, or the padded ones if there are gaps.
+    With n ranks, each sequence is cut into 2n chunks, so its length must be a multiple of 2n. Rank
+    r holds chunks r and 2n - 1 - r, which evens out the work of causal attention.
+
+    Args:
+        tokens: The length of the whole sequence, or for packed input the total length.
+        cp_group: The process group for context parallelism. With None, this rank holds all the
+            tokens.
+        cu_seqlens: For packed input, the running total of the whole sequences' lengths. If there
+            are gaps between them, pass the padded total.
+
+    Returns:
+        The indices of this rank's tokens along the sequence axis.
     """
     checks.check_sizes(0, tokens=tokens)
     device = None if cu_seqlens is None else cu_seqlens.device
@@ -156,10 +167,16 @@ class ContextParallel(nn.Module):
         cp_stream: Any = None,
         cp_comm_type: str = "p2p",
     ) -> None:
-        """From now on each rank of `cp_group` passes its part of the tokens: see `context_indices`.
+        """Starts or ends context parallelism, for this layer and the layers inside it.
 
-        Only `cp_comm_type="a2a"` is implemented. It needs no `cp_stream`: PyTorch's collectives
-        have their own. None as the group ends it.
+        Args:
+            cp_group: The process group whose ranks each pass a part of every sequence from now on.
+                `distributed.context_indices` says which part. Its size must divide the number of
+                key heads on a rank. None ends context parallelism.
+            cp_global_ranks: The global ranks of `cp_group`. If given, they are only checked.
+            cp_stream: Has no effect, since PyTorch's collectives choose their own stream.
+            cp_comm_type: Must be `"a2a"` (all-to-all) if `cp_group` has more than one rank. The
+                default and Transformer Engine's other kinds are not implemented.
         """
         ranks = Ranks.of(cp_group, cp_global_ranks, cp_comm_type)
         members = [module for module in self.modules() if isinstance(module, ContextParallel)]
@@ -181,4 +198,5 @@ class ContextParallel(nn.Module):
 
     @property
     def cp_group(self) -> Any:
+        """The process group for context parallelism, or None."""
         return find_group(self._cp[0]) if self._cp else None

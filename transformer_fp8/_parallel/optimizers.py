@@ -48,10 +48,13 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
 
 
 def track_optimizer(optimizer: Optimizer) -> None:
-    """Makes the optimizer's state dicts treat split weights as the model's do.
+    """Makes an optimizer's state dict give the moments of split weights their whole shape.
 
-    Its first step does this too. So call it only for an optimizer that has state before then, such
-    as Adagrad or one that was loaded.
+    The optimizer's first step does this too. So call it only if you save an optimizer that has
+    state before then, such as Adagrad or one that was loaded.
+
+    Args:
+        optimizer: An optimizer that trains tensor-parallel layers.
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"track_optimizer takes an optimizer, not a {type(optimizer).__name__}")

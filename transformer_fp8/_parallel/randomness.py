@@ -58,21 +58,38 @@ def drawn_apart(
 
 
 class CudaRNGStatesTracker:
-    """Named streams of random numbers, with Transformer Engine's methods. It serves a CPU too."""
+    """Named streams of random numbers, so that ranks can draw different values where needed.
+
+    The layers take a function that returns one, as `get_rng_state_tracker`. A stream covers both
+    the CPU's generator and the current GPU's.
+    """
 
     def __init__(self) -> None:
         self._states: dict[str, State] = {}
 
     def reset(self) -> None:
+        """Forgets every stream."""
         self._states = {}
 
     def get_states(self) -> dict[str, State]:
+        """Gives a dict from each stream's name to its present state, for `set_states`."""
         return dict(self._states)
 
     def set_states(self, states: dict[str, State]) -> None:
+        """Replaces all the streams.
+
+        Args:
+            states: What `get_states` returned.
+        """
         self._states = dict(states)
 
     def add(self, name: str, seed: int) -> None:
+        """Starts a new stream.
+
+        Args:
+            name: A name that is not in use. The layers draw from `"model-parallel-rng"` by default.
+            seed: The stream's seed.
+        """
         if name in self._states:
             raise ValueError(f"the tracker already has a stream named {name!r}")
         self._states[name] = tuple(
@@ -82,7 +99,11 @@ class CudaRNGStatesTracker:
 
     @contextlib.contextmanager
     def fork(self, name: str = _DEFAULT_NAME) -> Iterator[None]:
-        """Inside it, random numbers come from the named stream."""
+        """A context inside which PyTorch's random numbers come from one of the streams.
+
+        Args:
+            name: The name that the stream was given in `add`.
+        """
         if name not in self._states:
             raise ValueError(f"the tracker has no stream named {name!r}. Call add({name!r}, seed).")
         outer = _swap(self._states[name])

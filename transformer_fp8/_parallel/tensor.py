@@ -95,10 +95,16 @@ class TensorParallel(nn.Module):
 
     @property
     def tp_group(self) -> Any:
+        """The process group for tensor parallelism, or None."""
         return None if self._tp_group is None else find_group(self._tp_group)
 
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
-        """Gives this module and those inside it their group, which must have `tp_size` ranks."""
+        """Gives this layer, and the layers inside it, their group for tensor parallelism.
+
+        Args:
+            tp_group: A process group with as many ranks as the `tp_size` that the layer was built
+                with.
+        """
         name = group_name(tp_group, "tp_group")
         members = [module for module in self.modules() if isinstance(module, TensorParallel)]
         if tp_group is not None and tp_group.size() != self.tp_size:

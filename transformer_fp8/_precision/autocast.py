@@ -21,12 +21,21 @@ from transformer_fp8.recipe import DelayedScaling, Recipe, _check_recipe
 
 
 class fp8_autocast:
-    """Runs the layers inside in FP8, or with `enabled=False` in high precision.
+    """A context, or a decorator, that switches FP8 on or off for this library's layers.
 
-    The innermost context decides. Its recipe comes first, then the layer's own, then
-    `DelayedScaling()`. Amax is reduced over `fp8_group`: by default the group given to `convert`,
-    or else all ranks. `calibrating=True` records amax even without gradients, and updates the
-    scales on leaving.
+    Put the forward pass inside it. The backward pass uses the precision that its forward pass had.
+    If contexts are nested, the innermost decides.
+
+    Args:
+        enabled: True runs the layers inside in FP8. False runs them in high precision, even those
+            that have a recipe of their own.
+        calibrating: Records amax for `DelayedScaling` even without gradients or with
+            `enabled=False`, and updates the scales on leaving. Other recipes have nothing to
+            calibrate, and warn.
+        fp8_recipe: The recipe for the layers inside. By default each uses its own, or
+            `DelayedScaling()` if it has none.
+        fp8_group: The process group whose ranks share delayed scales. The default is the group that
+            was given to `convert`, or else all ranks.
     """
 
     def __init__(
@@ -87,13 +96,30 @@ def autocast(
     recipe: Recipe | None = None,
     amax_reduction_group: Any = None,
 ) -> fp8_autocast:
-    """`fp8_autocast`, with the argument names of Transformer Engine 2.9 and later."""
+    """Gives an `fp8_autocast`, with the argument names of Transformer Engine 2.9 and later.
+
+    Args:
+        enabled: True runs the layers inside in FP8. False runs them in high precision, even those
+            that have a recipe of their own.
+        calibrating: Records amax for `DelayedScaling` even without gradients or with
+            `enabled=False`, and updates the scales on leaving. Other recipes have nothing to
+            calibrate, and warn.
+        recipe: The recipe for the layers inside. By default each uses its own, or
+            `DelayedScaling()` if it has none.
+        amax_reduction_group: The process group whose ranks share delayed scales. The default is the
+            group that was given to `convert`, or else all ranks.
+    """
     _check_recipe(recipe, "recipe")
     return fp8_autocast(enabled, calibrating, recipe, amax_reduction_group)
 
 
 def is_fp8_available(return_reason: bool = False) -> bool | tuple[bool, str]:
-    """FP8 is available wherever the layers run, on a CPU too."""
+    """Always says True, since FP8 runs wherever the layers do, on a CPU too.
+
+    Args:
+        return_reason: Returns the pair `(True, "")` instead, where the string would hold the reason
+            for a refusal.
+    """
     return (True, "") if return_reason else True
 
 
@@ -112,10 +138,33 @@ def _rewound(get_tracker: Callable[[], Any] | None, streams: Any) -> Iterator[No
 
 
 def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """`torch.utils.checkpoint.checkpoint` with Transformer Engine's signature.
+    """Calls a function, and saves memory by calling it again during the backward pass.
 
-    Stock checkpointing works as well. This one is needed by a compiled function that takes its
-    recipe from `fp8_autocast`, and by your own code that draws from `get_rng_state_tracker`.
+    This is `torch.utils.checkpoint.checkpoint` with Transformer Engine's signature. PyTorch's own
+    works with our layers too. You need this one for a compiled function that takes its recipe from
+    `fp8_autocast`, and for your own code that draws random numbers from a tracker.
+
+    Args:
+        function: The function or module to call.
+        *args: Its positional arguments.
+        **kwargs: Its keyword arguments, apart from those below.
+
+    Keyword Args:
+        use_reentrant: Chooses PyTorch's reentrant kind of checkpoint, and is True by default. The
+            other kind is used anyway if no positional argument needs a gradient, or if a keyword
+            argument does.
+        get_rng_state_tracker: A function that returns a `CudaRNGStatesTracker`, whose streams are
+            rewound for the second call.
+        distribute_saved_activations: Must be False. With `sequence_parallel=True`, each rank saves
+            only its own tokens anyway.
+        tp_group: A process group, which has no effect.
+        context_fn: Is passed to PyTorch's `checkpoint`, which takes it only with
+            `use_reentrant=False`.
+        determinism_check: Is passed to PyTorch's `checkpoint`.
+        debug: Is passed to PyTorch's `checkpoint`, which takes it only with `use_reentrant=False`.
+
+    Returns:
+        Whatever `function` returns.
     """
     if value := kwargs.pop("distribute_saved_activations", None):
         raise NotImplementedError(

@@ -11,10 +11,13 @@ __all__ += _shared
 
 
 def prepare_te_modules_for_fsdp(fsdp_root: nn.Module) -> None:
-    """Only checks its argument, since our layers need no preparation.
+    """Only checks its argument, since our layers need no preparation for FSDP.
 
-    Transformer Engine shards the FP8 copies that it keeps for the backward pass. We keep none of
-    a weight, and each rank keeps its own activations.
+    Transformer Engine shards the FP8 copies that it keeps for the backward pass. We keep no such
+    copy of a weight, and each rank keeps its own activations.
+
+    Args:
+        fsdp_root: The model, which must be wrapped in `FullyShardedDataParallel`.
     """
     from torch.distributed.fsdp import FullyShardedDataParallel
 

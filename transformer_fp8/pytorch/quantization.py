@@ -39,22 +39,26 @@ _Support = tuple[bool, str]
 
 
 def check_fp8_support() -> _Support:
-    """Every FP8 recipe runs wherever the layers do, though not at one speed on every card."""
+    """Always gives `(True, "")`, since every FP8 recipe runs wherever the layers do."""
     return True, ""
 
 
 def check_nvfp4_support() -> _Support:
-    """Never, and the reason."""
+    """Always gives False and the reason, which is that there is no FP4 recipe."""
     return False, "transformer_fp8 has no FP4 recipe."
 
 
 def is_nvfp4_available(return_reason: bool = False) -> bool | _Support:
-    """Never."""
+    """Always says False, since there is no FP4 recipe.
+
+    Args:
+        return_reason: Returns a pair of False and that reason instead.
+    """
     return check_nvfp4_support() if return_reason else False
 
 
 def get_default_recipe() -> Recipe:
-    """The recipe of an `fp8_autocast` that names none, for a layer that has none."""
+    """Gives the recipe that is used if neither `fp8_autocast` nor the layer names one."""
     return DEFAULT_RECIPE
 
 
@@ -64,7 +68,7 @@ get_default_fp8_recipe = get_default_recipe
 
 
 class FP8GlobalStateManager:
-    """Describes this thread's innermost contexts."""
+    """Answers questions about the `fp8_autocast` and `fp8_model_init` that this thread is in."""
 
     is_fp8_available = staticmethod(check_fp8_support)
     is_mxfp8_available = staticmethod(check_mxfp8_support)
@@ -73,11 +77,13 @@ class FP8GlobalStateManager:
 
     @staticmethod
     def is_fp8_enabled() -> bool:
+        """Whether the innermost `fp8_autocast` has FP8 on. Outside any, this is False."""
         setting = regions.current()
         return setting is not None and setting.enabled
 
     @staticmethod
     def is_fp8_calibration() -> bool:
+        """Whether the innermost `fp8_autocast` has `calibrating=True`."""
         setting = regions.current()
         return setting is not None and setting.calibrating
 
@@ -88,14 +94,16 @@ class FP8GlobalStateManager:
 
     @staticmethod
     def get_fp8_recipe() -> Recipe:
+        """Gives the recipe of `fp8_autocast`, or else of `fp8_model_init`, or else the default."""
         setting = regions.current()
         return (setting and setting.recipe) or freezing.building.recipe or DEFAULT_RECIPE
 
     @staticmethod
     def get_fp8_group() -> Any:
+        """Gives the process group that the innermost `fp8_autocast` was given, or None."""
         setting = regions.current()
         return find_group(setting.group) if setting and setting.group else None
 
     @staticmethod
     def reset() -> None:
-        """Has nothing to clear: scales belong to their layers, and settings to a `with` block."""
+        """Does nothing, since scales belong to their layers and settings to a `with` block."""

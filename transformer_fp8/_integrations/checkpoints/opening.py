@@ -51,18 +51,26 @@ def from_pretrained(
     recipe: Recipe | None = None,
     **kwargs: Any,
 ) -> Any:
-    """Opens a Hugging Face checkpoint as a frozen model, which is never held in high precision.
+    """Opens a Hugging Face checkpoint as a frozen model, whose weights are stored in FP8.
 
-    FP8 weights keep their published bytes and scales, and layers that were published wide stay
-    wide. A plain checkpoint is rounded a tensor at a time, to what `freeze` would give.
+    The model is never held whole in high precision. A checkpoint that is already in FP8 keeps its
+    published bytes and scales, and the layers that it left in high precision stay so. A plain
+    checkpoint is rounded one tensor at a time, to what `freeze` would give.
 
     Args:
-        name_or_folder: A model's name on the hub, or its folder.
-        model_class: A model class of transformers, or an auto class. By default
+        name_or_folder: A model's name on the hub, or its folder. An adapter's is refused.
+        model_class: A model class of transformers, or an auto class. The default is
             `AutoModelForCausalLM`.
         recipe: The layers' recipe. For a plain checkpoint it chooses the scales, as in `freeze`.
             For one in FP8 it must fit the published scales, and by default one that does is chosen.
-        **kwargs: For transformers' `from_pretrained`, such as `dtype`, `device_map` and `revision`.
+        **kwargs: Options for transformers' `from_pretrained`, such as `dtype`, `device_map` and
+            `revision`. `use_kernels` is off unless you ask for it. These are refused:
+            `quantization_config`, `state_dict`, `gguf_file`, `ignore_mismatched_sizes`,
+            `distributed_config`, `device_mesh`, `tp_plan` and `tp_size`.
+
+    Returns:
+        The model. With `output_loading_info=True` it is a pair of the model and transformers'
+        report.
     """
     if not isinstance(name_or_folder, str | os.PathLike):
         raise TypeError(

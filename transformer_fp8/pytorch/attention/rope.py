@@ -29,18 +29,26 @@ def apply_rotary_pos_emb(
     cp_size: int = 1,
     cp_rank: int = 0,
 ) -> Tensor:
-    """Turns each token's heads by the angles of its position, in FP32.
+    """Rotates each token's heads by the angles of its position, computing in FP32.
 
     Args:
         t: The heads, in `tensor_format`. Channels past the angles' width stay as they are.
-        freqs: The angles, `[positions, 1, 1, width]`, as `RotaryPositionEmbedding` makes them.
-        tensor_format: "sbhd", "bshd" or "thd".
-        start_positions: The position of each sequence's first token. The default is 0.
-        interleaved: Pairs each channel with its neighbour, and not with the other half's.
-        fused: Chooses a kernel in Transformer Engine. There is only the fused one here.
-        cu_seqlens: For "thd", the running total of the lengths, counting all ranks' tokens.
-        cp_size: The ranks of context parallelism, among which each sequence is divided.
-        cp_rank: Which of them holds `t`.
+        freqs: The angles, of shape `[positions, 1, 1, width]`, as `RotaryPositionEmbedding` makes
+            them.
+        tensor_format: `"sbhd"` for `[seq, batch, heads, width]`, `"bshd"` for
+            `[batch, seq, heads, width]`, or `"thd"` for packed `[tokens, heads, width]`.
+        start_positions: A tensor with the position of each sequence's first token. The default is 0
+            for all.
+        interleaved: Pairs each channel with its neighbour, instead of with its match in the other
+            half. The angles must have been made with `interleaved=True` too.
+        fused: Has no effect, since the fused kernel is the only one.
+        cu_seqlens: The running total of the sequences' lengths, counting all ranks' tokens. `"thd"`
+            needs it, and the other formats refuse it.
+        cp_size: The number of ranks among which context parallelism divides each sequence.
+        cp_rank: Which of those ranks this is.
+
+    Returns:
+        A tensor with the shape and dtype of `t`.
     """
     checks.check_choice("tensor_format", tensor_format, FORMATS)
     checks.check_sizes(cp_size=cp_size)
@@ -126,9 +134,28 @@ def apply_fused_qkv_rotary_pos_emb(
     cp_size: int = 1,
     cp_rank: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Splits each group of `qkv` into queries, a key and a value, and turns the first two.
+    """Splits a joint projection into queries, keys and values, and rotates the first two.
 
-    `qkv_split_arg_list` holds their three widths. The rest is as in `apply_rotary_pos_emb`.
+    Args:
+        qkv: A tensor in `tensor_format`, with one head for each key. Its last axis holds that key's
+            queries, then the key, then the value.
+        q_freqs: The queries' angles, as `RotaryPositionEmbedding` makes them.
+        k_freqs: The keys' angles.
+        qkv_split_arg_list: The widths of the three parts of the last axis. The first is a multiple
+            of the second.
+        tensor_format: `"sbhd"` for `[seq, batch, heads, width]`, `"bshd"` for
+            `[batch, seq, heads, width]`, or `"thd"` for packed `[tokens, heads, width]`.
+        start_positions: A tensor with the position of each sequence's first token. The default is 0
+            for all.
+        interleaved: Pairs each channel with its neighbour, instead of with its match in the other
+            half. The angles must have been made with `interleaved=True` too.
+        cu_seqlens: The running total of the sequences' lengths, counting all ranks' tokens. `"thd"`
+            needs it, and the other formats refuse it.
+        cp_size: The number of ranks among which context parallelism divides each sequence.
+        cp_rank: Which of those ranks this is.
+
+    Returns:
+        The rotated queries, the rotated keys, and the values.
     """
     query, key, value = qkv.split(list(qkv_split_arg_list), -1)
     query = torch.unflatten(query, -1, (-1, key.shape[-1])).flatten(-3, -2)
