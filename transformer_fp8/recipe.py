@@ -126,7 +126,7 @@ class Recipe:
             if value := getattr(self, name):
                 raise NotImplementedError(f"{name}={value!r} is not implemented")
         high = self.override_linear_precision
-        valid = isinstance(high, tuple | list) and [type(flag) for flag in high] == [bool] * 3
+        valid = isinstance(high, tuple | list) and list(map(type, high)) == [bool, bool, bool]
         _require(valid, "override_linear_precision", high, "three booleans")
         object.__setattr__(self, "override_linear_precision", tuple(high))
         known = self.backward_override in (None, "high_precision", "dequantized")

@@ -108,7 +108,7 @@ class InferenceParams:
     def reset(self) -> None:
         """Forgets every sequence, and keeps the memory."""
         self.sequence_len_offset = self.batch_size_offset = 0
-        self._sequences: dict[int, tuple[int, int]] = {}
+        self._sequences: dict[int, tuple[int, int]] = {}  # each one's row and length, by its id
         self._step: Step | None = None
 
     def pre_step(self, step_dict: Mapping[int, int]) -> None:
@@ -245,7 +245,7 @@ class InferenceParams:
         if not in_place:
             rows = on_device(step.rows, key.device)
         writes = list(zip(range(batch), step.rows, step.past, step.new, strict=True))
-        if len({*zip(step.past, step.new, strict=True)}) == 1:
+        if len(set(step.past)) == 1 and len(set(step.new)) == 1:
             writes = [(slice(None), rows, step.past[0], step.new[0])]  # type: ignore[list-item]
         for stored, fresh in zip(self._tensors[layer], (key, value), strict=True):
             for source, row, past, new in writes:

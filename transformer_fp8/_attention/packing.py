@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,9 +61,8 @@ def pack(padded: Tensor, padding_mask: Tensor, qkv_format: str = "bshd") -> tupl
         raise ValueError(
             f"a padded tensor has batch and sequence axes, not shape {tuple(padded.shape)}"
         )
-    places = torch.arange(padded.shape[0] * padded.shape[1], device=padded.device).view(
-        padded.shape[:2]
-    )
+    padded_shape = padded.shape[0], padded.shape[1]
+    places = torch.arange(math.prod(padded_shape), device=padded.device).view(padded_shape)
     places = places if qkv_format == "bshd" else places.t()
     if padding_mask.shape not in (places.shape, (len(places), 1, 1, places.shape[1])):
         raise ValueError(
@@ -76,7 +76,7 @@ def pack(padded: Tensor, padding_mask: Tensor, qkv_format: str = "bshd") -> tupl
         cumulative(on_host, padded.device),
         max(on_host, default=0),
         places[real],
-        (padded.shape[0], padded.shape[1]),
+        padded_shape,
     )
     return padded.flatten(0, 1).index_select(0, packing.indices), packing
 
@@ -102,7 +102,8 @@ def cumulative(lengths: list[int], device: torch.device) -> Tensor:
     lengths_on_device = on_device([0, *lengths], device)
     if torch.compiler.is_compiling():
         return lengths_on_device.cumsum(0, dtype=torch.int32)
-    with torch.inference_mode(False):  # or it would count no writes
+    # A tensor made in inference mode has no version, so a write to it would go unnoticed.
+    with torch.inference_mode(False):
         cu_seqlens = lengths_on_device.cumsum(0, dtype=torch.int32)
     vars(cu_seqlens)["_lengths"] = lengths, version(cu_seqlens)
     return cu_seqlens

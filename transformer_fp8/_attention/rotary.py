@@ -56,15 +56,12 @@ class RotaryPositionEmbedding(nn.Module):
         if (seq_len_interpolation_factor is None) != (pretrained_max_position_embeddings is None):
             raise ValueError(
                 f"seq_len_interpolation_factor={seq_len_interpolation_factor} and "
-                f"pretrained_max_position_embeddings={pretrained_max_position_embeddings} only "
-                f"work together"
+                f"pretrained_max_position_embeddings={pretrained_max_position_embeddings} "
+                "only work together"
             )
         super().__init__()
-        self.dim, self.rotary_base, self.interleaved = (
-            int(dim * rotary_percent),
-            rotary_base,
-            interleaved,
-        )
+        self.dim = int(dim * rotary_percent)
+        self.rotary_base, self.interleaved = rotary_base, interleaved
         self.seq_len_interpolation_factor = seq_len_interpolation_factor
         self.pretrained_max_position_embeddings = pretrained_max_position_embeddings
         self.register_buffer("inv_freq", self._frequencies(_real(torch.get_default_device())))
@@ -124,9 +121,9 @@ class RotaryPositionEmbedding(nn.Module):
             stretch = max_seq_len / self.pretrained_max_position_embeddings
             places = places / max(self.seq_len_interpolation_factor, stretch)
         angles = places[:, None] * self.inv_freq.float()
-        return torch.stack([angles, angles], -1 if self.interleaved else -2).flatten(1)[
-            :, None, None
-        ]
+        # The two channels of a pair share an angle, and lie side by side or half a width apart.
+        by_channel = torch.stack([angles, angles], -1 if self.interleaved else -2).flatten(1)
+        return by_channel[:, None, None]
 
 
 def check_table(table: Tensor, name: str = "rotary_pos_emb") -> None:

@@ -91,9 +91,11 @@ def check_bias(kind: str, bias: Tensor | None, slopes: Tensor | None) -> None:
 
 
 def standard_slopes(heads: int, device: torch.device) -> Tensor:
-    """The ALiBi paper's: a geometric series, filled in from the next one if heads is no power of
-    2."""
-    power = 1 << (heads.bit_length() - 1)
+    """The ALiBi paper's slopes: a geometric series, for the largest power of two of the heads.
+
+    The heads beyond that power take slopes from halfway between its terms.
+    """
+    power = 2 ** (heads.bit_length() - 1)
     steps = torch.cat(
         [
             torch.arange(1, power + 1, device=device),

@@ -36,16 +36,14 @@ def find_all_tokens(
 
 
 def of_own_queries(tokens: Tokens, per_token: Tensor | None) -> Tensor | None:
-    return (
-        per_token
-        if per_token is None or not tokens.exchanges
-        else tokens.exchanges[0].own(per_token)
-    )
+    if per_token is None or not tokens.exchanges:
+        return per_token
+    of_queries, _ = tokens.exchanges
+    return of_queries.own(per_token)
 
 
 def of_own_keys(tokens: Tokens, per_token: Tensor | None) -> Tensor | None:
-    return (
-        per_token
-        if per_token is None or not tokens.exchanges
-        else tokens.exchanges[1].own(per_token)
-    )
+    if per_token is None or not tokens.exchanges:
+        return per_token
+    _, of_keys = tokens.exchanges
+    return of_keys.own(per_token)

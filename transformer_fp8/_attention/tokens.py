@@ -17,10 +17,20 @@ from transformer_fp8._parallel.context import Exchange
 
 FORMATS = ("sbhd", "bshd", "thd")
 _MASK_TYPES = (
-    *("no_mask", "causal", "causal_bottom_right", "arbitrary"),
-    *("padding", "padding_causal", "padding_causal_bottom_right"),
+    "no_mask",
+    "causal",
+    "causal_bottom_right",
+    "arbitrary",
+    "padding",
+    "padding_causal",
+    "padding_causal_bottom_right",
 )
 Mask = Tensor | tuple[Tensor | None, Tensor | None] | None
+
+
+def token_axes(format: str) -> int:
+    """How many axes come before the heads: the batch and the sequence, or the packed tokens."""
+    return 1 if format == "thd" else 2
 
 
 def mask_type_named(name: str) -> str:
@@ -61,11 +71,9 @@ class Side(NamedTuple):
         """Shaped like the hidden states' leading axes."""
         if self.segments is not None:
             return None if self.segments.fill_the_tokens else self.segments.keep
-        return (
-            self.grid_keep.t()
-            if self.grid_keep is not None and self.format == "sbhd"
-            else self.grid_keep
-        )
+        if self.grid_keep is not None and self.format == "sbhd":
+            return self.grid_keep.t()
+        return self.grid_keep
 
     def to_grid(self, tensor: Tensor) -> Tensor:
         if self.segments is not None:
@@ -122,38 +130,47 @@ def find_tokens(
 ) -> Tokens:
     """Only the leading axes of `query` and `key` are read, so hidden states will do."""
     check_choice("qkv_format", format, FORMATS)
-    same_tokens = not cross and query.shape[: len(format) - 2] == key.shape[: len(format) - 2]
-    if same_tokens and lengths[1].cumulative is None:
-        lengths = (lengths[0], lengths[0])
+    axes = token_axes(format)
+    same_tokens = not cross and query.shape[:axes] == key.shape[:axes]
+    query_lengths, key_lengths = lengths
+    if same_tokens and key_lengths.cumulative is None:
+        key_lengths = query_lengths
     if format == "thd":
         if mask is not None:
             raise ValueError(
                 "thd input has no padding and takes no attention_mask: pass cu_seqlens_q"
             )
-        return _packed(query, key, lengths, cache, same_tokens)
+        return _packed(query, key, query_lengths, key_lengths, cache, same_tokens)
 
-    shapes = [t.shape[:2] if format == "bshd" else (t.shape[1], t.shape[0]) for t in (query, key)]
+    query_shape, key_shape = _batch_and_length(query, format), _batch_and_length(key, format)
     arbitrary, query_mask, key_mask = _sort_mask(mask, mask_type)
     if cache is not None:
-        step = cache._current(*shapes[0])
-        keep, cached_keep = _cached(step, shapes[0][1], key_mask, query.device)
+        batch, length = query_shape
+        step = cache._current(batch, length)
+        keep, cached_keep = _cached(step, length, key_mask, query.device)
         side, masked = Side(format, keep), key_mask is not None
         return Tokens(side, side, arbitrary, Pairing.UNRELATED, step, cached_keep, masked)
 
     if same_tokens and query_mask is None and mask_type != "arbitrary":
         query_mask = key_mask
-    keeps = [_keep(*side) for side in zip((query_mask, key_mask), lengths, shapes, strict=True)]
-    if "padding" in mask_type and keeps[0] is None and keeps[1] is None:
+    query_keep = _keep(query_mask, query_lengths, query_shape)
+    key_keep = _keep(key_mask, key_lengths, key_shape)
+    if "padding" in mask_type and query_keep is None and key_keep is None:
         raise ValueError(f"the mask type {mask_type!r} needs an attention_mask or cu_seqlens_q")
     pairing = Pairing.UNRELATED
-    if keeps[0] is not None and keeps[1] is not None and shapes[0] == shapes[1]:
+    if query_keep is not None and key_keep is not None and query_shape == key_shape:
         if query_mask is not None and query_mask is key_mask:
             pairing = Pairing.SAME
-        elif query_mask is key_mask and lengths[0].cumulative is lengths[1].cumulative:
+        elif query_mask is key_mask and query_lengths.cumulative is key_lengths.cumulative:
             pairing = Pairing.SAME_TAIL
         elif same_tokens:
             pairing = Pairing.PRESUMED
-    return Tokens(Side(format, keeps[0]), Side(format, keeps[1]), arbitrary, pairing)
+    return Tokens(Side(format, query_keep), Side(format, key_keep), arbitrary, pairing)
+
+
+def _batch_and_length(tensor: Tensor, format: str) -> tuple[int, int]:
+    first, second = tensor.shape[:2]
+    return (first, second) if format == "bshd" else (second, first)
 
 
 def _is_padding(mask: object) -> bool:
@@ -198,14 +215,14 @@ def _warn_ignored(mask_type: str) -> bool:
 def _real(mask: Tensor, shape: Any) -> Tensor:
     if mask.shape[0] not in (1, shape[0]) or mask.shape[3] != shape[1]:
         raise ValueError(
-            f"a padding mask of shape {tuple(mask.shape)} does not fit {shape[0]} sequences of "
-            f"{shape[1]}"
+            f"a padding mask of shape {tuple(mask.shape)} does not fit "
+            f"{shape[0]} sequences of {shape[1]}"
         )
     return ~mask[:, 0, 0].expand(shape)
 
 
 def _check_no_gaps(padded: Tensor, unpadded: Tensor | None, shape: Any) -> None:
-    """Beside input that is not packed, padded lengths may only repeat what is known."""
+    """Only packed input has gaps. Other input's padded lengths must say that there are none."""
     if padded is unpadded:
         return
     message = (
@@ -238,6 +255,7 @@ def _keep(mask: Tensor | None, lengths: Lengths, shape: Any) -> Tensor | None:
 
 
 def _first(counts: list[int], length: int, device: torch.device) -> Tensor | None:
+    """A `[batch, length]` mask of each row's first `counts` places, or None if that is all."""
     if min(counts) == length:
         return None
     return torch.arange(length, device=device) < on_device(counts, device)[:, None]
@@ -253,13 +271,13 @@ def _cached(
         return keep, cached_keep
     real = _real(mask[..., :total], (len(step.new), total))
     fresh = real.gather(1, positions(step, length, device))
-    return (fresh if keep is None else fresh & keep), (
-        real if cached_keep is None else real & cached_keep
-    )
+    keep = fresh if keep is None else fresh & keep
+    cached_keep = real if cached_keep is None else real & cached_keep
+    return keep, cached_keep
 
 
 def positions(step: Step, length: int, device: torch.device) -> Tensor:
-    """`[batch, length]` places in the cache. Those of padding are only kept in range."""
+    """Each new token's place in the cache, as `[batch, length]`. Padding gets any valid place."""
     past = on_device(step.past, device)
     return (past[:, None] + torch.arange(length, device=device)).clamp_max(max(step.totals) - 1)
 
@@ -267,14 +285,15 @@ def positions(step: Step, length: int, device: torch.device) -> Tensor:
 def _packed(
     query: Tensor,
     key: Tensor,
-    lengths: tuple[Lengths, Lengths],
+    query_lengths: Lengths,
+    key_lengths: Lengths,
     cache: InferenceParams | None,
     same_tokens: bool,
 ) -> Tokens:
     step = None if cache is None else cache._current()
     if step is not None:
         bounds = cumulative(step.new, query.device)
-        lengths = (Lengths(bounds, lengths[0].padded, max(step.new)),) * 2
+        query_lengths = key_lengths = Lengths(bounds, query_lengths.padded, max(step.new))
 
     def side(given: Lengths, tensor: Tensor, name: str) -> Side:
         if given.cumulative is None:
@@ -282,11 +301,12 @@ def _packed(
         segments = Segments(given.cumulative, given.padded, given.longest, len(tensor))
         return Side("thd", None, segments)
 
-    queries = side(lengths[0], query, "q")
+    queries = side(query_lengths, query, "q")
     alike = (
-        lengths[0].cumulative is lengths[1].cumulative and lengths[0].padded is lengths[1].padded
+        query_lengths.cumulative is key_lengths.cumulative
+        and query_lengths.padded is key_lengths.padded
     )
-    keys = queries if alike and len(query) == len(key) else side(lengths[1], key, "kv")
+    keys = queries if alike and len(query) == len(key) else side(key_lengths, key, "kv")
     if step is None:
         if keys is queries:
             return Tokens(queries, keys, pairing=Pairing.SAME_TAIL)
@@ -297,5 +317,5 @@ def _packed(
 
 
 def without_padding(hidden: Tensor, keep: Tensor | None) -> Tensor:
-    """Selects rather than multiplies, which would keep NaN."""
+    """Zeroes the padding by selection, since multiplying by zero would keep a NaN."""
     return hidden if keep is None else torch.where(keep.unsqueeze(-1), hidden, 0)

@@ -27,7 +27,8 @@ def resized(rows: Tensor, length: int) -> Tensor:
     newest = _oldest_first(rows)[:, -length:]
     result = blank_rows(len(rows), length, rows.device)
     result[:, :MARK] = rows[:, :MARK]
-    result[:, MARK] = (rows[:, MARK] != 0) * length
+    # A mark of 0 means that there is no history yet. Otherwise the newest entry is now the last.
+    result[:, MARK] = torch.where(rows[:, MARK] == 0, 0, length)
     result[:, -newest.shape[1] :] = newest
     return result
 

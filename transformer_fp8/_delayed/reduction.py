@@ -14,7 +14,8 @@ from transformer_fp8._core.specs import ROLES
 from transformer_fp8._core.warnings import warn_once
 from transformer_fp8._delayed.state import DelayedState
 
-# The same on every rank whatever it holds, so that the collective cannot hang. 192 KiB.
+# The buffer has this many floats (192 KiB) on every rank, whatever layers the rank holds. So the
+# ranks always agree on the collective's size, and it cannot hang.
 CAPACITY = 16384 * ROLES
 _LOCAL = -1  # the slot of a row that is not reduced
 
@@ -41,7 +42,7 @@ class Reduction:
             warn_once(f"only the first {CAPACITY // ROLES} layers of a group share their amax.")
 
         digest = hashlib.sha256(repr([(s.label, s.products) for s in members]).encode()).digest()
-        # 24 bits are exact in a float.
+        # The fingerprint travels as two FP32 values, and each holds three bytes exactly.
         halves = [int.from_bytes(digest[at : at + 3], "little") for at in (0, 3)]
         self._fingerprint = self._send(halves, torch.float32)
         self._chunks = [chunk for chunk, _ in slots.values()]

@@ -21,7 +21,7 @@ class Registry(Generic[State]):
         # In order of construction, which is how ranks agree on which layer is which.
         self._states: weakref.WeakValueDictionary[int, State] = weakref.WeakValueDictionary()
         self._serials = itertools.count()
-        # An update that was laid out under other numbers is laid out again.
+        # An update is planned once and reused, until one of these two counters changes.
         self.layout_version = 0  # which states there are, and where
         self.ownership_version = 0  # which optimizer updates which
         # The latest training context in which no layer ran. On other ranks some may have.

@@ -69,7 +69,7 @@ class _Update:
 
 # A CUDA graph writes to this memory at each replay, and we cannot know when the graph is gone.
 _captured: list[object] = []
-# For each optimizer, and for `update_scales`.
+# The planned update of each optimizer. That of `update_scales` has the function itself as its key.
 _updates: Any = WeakIdKeyDictionary()
 
 

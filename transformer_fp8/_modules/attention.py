@@ -143,11 +143,8 @@ class DotProductAttention(TensorParallel, ContextParallel, TeModule):
         self._join(tp_group, tp_size, None, sequence_parallel, get_rng_state_tracker)
         own_heads = self._share("num_attention_heads", num_attention_heads)
         self._share("num_gqa_groups", groups)
-        self.num_attention_heads, self.num_gqa_groups, self._widths = (
-            num_attention_heads,
-            groups,
-            widths,
-        )
+        self.num_attention_heads, self.num_gqa_groups = num_attention_heads, groups
+        self._widths = widths
         self.attention_dropout, self.attention_type = attention_dropout, attention_type
         self.qkv_format, self.attn_mask_type = qkv_format, mask_type_named(attn_mask_type)
         self.window_size, self.bottom_right_diagonal = window_size, bottom_right_diagonal

@@ -38,7 +38,7 @@ class GroupedModule(Fp8Module):
     ) -> list[Tensor]:
         """`products` holds the weights of each: one stack, or a matrix for each expert.
 
-        Adapters, and the gradients of biases, are wide products.
+        Wide products are those that stay in high precision: adapters', and biases' gradients.
         """
         first = products[0][0]
         if is_dtensor(first):

@@ -106,7 +106,9 @@ def listed(*tensors: Tensor | None) -> list[Tensor]:
 
 
 def joined(biases: list[Tensor]) -> Tensor | None:
-    return None if not biases else biases[0] if len(biases) == 1 else torch.cat(biases)
+    if not biases:
+        return None
+    return biases[0] if len(biases) == 1 else torch.cat(biases)
 
 
 class Linear(Projection, nn.Linear):
@@ -212,14 +214,15 @@ class Linear(Projection, nn.Linear):
     def _initialise(self) -> None:
         tracked = self.get_rng_state_tracker is not None and self.tp_size > 1
         if self._init_method is None and self._prefixes == ("",) and not tracked:
-            # Not by the name nn.Linear, which Lightning rebinds to this class.
+            # Through super(), because Lightning rebinds the name nn.Linear to this class.
             return super().reset_parameters()
         weights, biases = self._parts()
         fan_in = self.in_features * (self.tp_size if self.parallel_mode == "row" else 1)
         bound = 1 / math.sqrt(max(fan_in, 1))
         with torch.no_grad():
             for parameter in weights + biases:
-                # A tracker's numbers differ between ranks, whose copies of a bias must not.
+                # A tracker draws differently on each rank, and the ranks' copies of a bias must
+                # agree. So with a tracker the bias starts at zero.
                 if self._init_method is None and not (tracked and parameter.dim() == 1):
                     parameter.uniform_(-bound, bound)
                 elif self._init_method is None or parameter.dim() == 1:

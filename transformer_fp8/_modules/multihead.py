@@ -16,6 +16,7 @@ from transformer_fp8._attention.tokens import (
     Tokens,
     mask_type_named,
     take_lengths,
+    token_axes,
     without_padding,
 )
 from transformer_fp8._core import checks, options
@@ -220,10 +221,8 @@ class MultiheadAttention(TensorParallel, ContextParallel, TeModule):
         self.head_dim = hidden_size // num_attention_heads if kv_channels is None else kv_channels
         self.return_bias, self.return_layernorm_output = return_bias, return_layernorm_output
         self.qkv_weight_interleaved = qkv_weight_interleaved and fuse_qkv_params
-        self.rotary_pos_interleaved, self.qk_norm_before_rope = (
-            rotary_pos_interleaved,
-            qk_norm_before_rope,
-        )
+        self.rotary_pos_interleaved = rotary_pos_interleaved
+        self.qk_norm_before_rope = qk_norm_before_rope
         core = DotProductAttention(
             num_attention_heads,
             self.head_dim,
@@ -317,10 +316,10 @@ class MultiheadAttention(TensorParallel, ContextParallel, TeModule):
     ) -> Tokens:
         core = self.core_attention
         for tensor in (hidden_states, source):
-            if tensor.dim() != len(core.qkv_format) - 1:
+            if tensor.dim() != token_axes(core.qkv_format) + 1:
                 raise ValueError(
-                    f"hidden states of shape {tuple(tensor.shape)} are not in {core.qkv_format} "
-                    f"format"
+                    f"hidden states of shape {tuple(tensor.shape)} are not in "
+                    f"{core.qkv_format} format"
                 )
         mask_type = mask_type_named(mask_type or core.attn_mask_type)
         cross = core.attention_type == "cross"
@@ -443,7 +442,7 @@ class MultiheadAttention(TensorParallel, ContextParallel, TeModule):
             )
         elif positioned:
             query, key = self._position(query, key, rotary_pos_emb, tokens, _before)
-            # Or this view would keep the whole projection alive until backward.
+            # Left as a view, the value would keep the whole projection alive until backward.
             value = value.contiguous()
         context = self.core_attention(
             query,

@@ -26,7 +26,8 @@ class _Padding(nn.Module):
             setting = regions.current()
             is_mx = setting is not None and setting.recipe is not None and setting.recipe.mxfp8()
             self.align_size = MICRO_WIDTH if is_mx else ALIGNMENT
-        return [int(count) + -int(count) % self.align_size for count in counts]
+        multiple = self.align_size
+        return [(int(count) + multiple - 1) // multiple * multiple for count in counts]
 
 
 class Fp8Padding(_Padding):

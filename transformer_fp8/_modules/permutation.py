@@ -96,7 +96,7 @@ def moe_permute_and_pad_with_probs(
             f"tokens_per_expert has shape {tuple(tokens_per_expert.shape)}, but routing_map has "
             f"{routing_map.shape[-1]} experts"
         )
-    added = -tokens_per_expert % align_size
+    added = -tokens_per_expert % align_size  # what each count lacks of the next multiple
     in_mask = (routing_map != 0).sum(0).to(tokens_per_expert)
     counts, expected = torch.stack([tokens_per_expert, in_mask]).tolist()
     if counts != expected:
@@ -251,6 +251,6 @@ def _probs_of_rows(probs: Tensor, positions: Tensor, rows: int) -> Tensor:
 
 
 def _shifted(positions: Tensor, offsets: Tensor | None) -> Tensor:
-    return (
-        positions if offsets is None else torch.where(positions < 0, -1, positions + offsets).int()
-    )
+    if offsets is None:
+        return positions
+    return torch.where(positions < 0, -1, positions + offsets).int()

@@ -227,8 +227,7 @@ class TransformerLayer(TensorParallel, ContextParallel, TeModule):
         if parallel_attention_mlp and (post or output_layernorm or layer_type == "decoder"):
             raise ValueError(
                 "parallel_attention_mlp=True needs layer_type='encoder', and excludes "
-                "output_layernorm "
-                "and apply_residual_connection_post_layernorm"
+                "output_layernorm and apply_residual_connection_post_layernorm"
             )
         super().__init__()
         self._join_as_pair(
@@ -237,10 +236,8 @@ class TransformerLayer(TensorParallel, ContextParallel, TeModule):
         self.layer_type, self.layer_number, self.name = layer_type, layer_number, name
         self.hidden_dropout, self.drop_path_rate = hidden_dropout, drop_path_rate
         self.apply_residual_connection_post_layernorm = post
-        self.output_layernorm, self.parallel_attention_mlp = (
-            output_layernorm,
-            parallel_attention_mlp,
-        )
+        self.output_layernorm = output_layernorm
+        self.parallel_attention_mlp = parallel_attention_mlp
 
         norm: dict[str, Any] = {
             "zero_centered_gamma": zero_centered_gamma,
@@ -398,12 +395,11 @@ class TransformerLayer(TensorParallel, ContextParallel, TeModule):
         inputs.refuse_unusual(self, hidden_states, encoder_output)
         decoder = self.layer_type == "decoder"
         if decoder != (encoder_output is not None):
-            raise ValueError(
-                f"layer_type={self.layer_type!r} {'needs' if decoder else 'takes no'} "
-                f"encoder_output"
-            )
+            verb = "needs" if decoder else "takes no"
+            raise ValueError(f"layer_type={self.layer_type!r} {verb} encoder_output")
         lengths = take_lengths(core_options)
-        own_lengths = (lengths[0], lengths[0]) if decoder else lengths
+        query_lengths, _ = lengths
+        own_lengths = (query_lengths, query_lengths) if decoder else lengths
         tokens = self.self_attention._find_tokens(
             hidden_states,
             hidden_states,
@@ -503,7 +499,7 @@ class TransformerLayer(TensorParallel, ContextParallel, TeModule):
 
 
 def _without_padding(hidden: Tensor, keep: Tensor | None) -> Tensor:
-    """On the residual's kernel, since a GPU cannot vectorise a `where` that broadcasts."""
+    """Zeroes the padding with the residual's kernel: a GPU cannot vectorise a broadcast `where`."""
     if keep is None:
         return hidden
     zeroed: Tensor = ops.residual.default(hidden, None, None, 0.0, 0.0, None, 0, keep)

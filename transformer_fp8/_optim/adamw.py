@@ -194,13 +194,13 @@ class AdamW(Optimizer):
         """
         loaded: dict[Tensor, states.State] = {}
 
-        # torch would cast every tensor to its parameter's dtype, so the state goes round it.
+        # torch would cast every tensor to its parameter's dtype. So this hook takes the tensors out
+        # before torch sees them, and a second one puts them in afterwards.
         def take_out(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            sizes = [
-                [len(g["params"]) for g in x] for x in (self.param_groups, saved["param_groups"])
-            ]
-            if sizes[0] != sizes[1]:
-                raise ValueError(f"the state has groups of {sizes[1]} parameters, not {sizes[0]}")
+            wanted = [len(group["params"]) for group in self.param_groups]
+            found = [len(group["params"]) for group in saved["param_groups"]]
+            if found != wanted:
+                raise ValueError(f"the state has groups of {found} parameters, not {wanted}")
             groups = []
             for own, theirs in zip(self.param_groups, saved["param_groups"], strict=True):
                 groups.append(options.loaded(own, theirs))

@@ -14,11 +14,16 @@ from transformer_fp8._optim import state
 
 # These say which optimizer this is and how it holds its memory, so no checkpoint changes them.
 _OF_THE_JOB = (
-    *("decoupled_weight_decay", "bias_correction"),
-    *("state", "remainders", "step_in_backward", "state_version"),
+    "decoupled_weight_decay",
+    "bias_correction",
+    "state",
+    "remainders",
+    "step_in_backward",
+    "state_version",
 )
 _NOT_IMPLEMENTED = ("amsgrad", "capturable", "differentiable")
-# How torch's optimizer computed the steps so far, and where Transformer Engine's counts them.
+# Dropped from a loaded group. The first four only say how torch's optimizer computed its steps.
+# Transformer Engine's keeps `step` in the group, and we keep it in each parameter's state.
 _OF_THE_PAST = ("foreach", "fused", "capturable", "differentiable", "step")
 
 

@@ -19,7 +19,7 @@ FIRST, SECOND = MOMENTS = ("exp_avg", "exp_avg_sq")
 CODES, SCALES = "_codes", "_scales"
 REMAINDER, MASTER = "remainder", "master_param"
 _WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_TIE = -(2**15)
+_TIE = -(2**15)  # the low bits, as an int16, of an FP32 halfway between two BF16 values
 
 State = dict[str, Any]
 
@@ -141,7 +141,8 @@ def _remainder(given: Mapping[str, Any], parameter: Tensor) -> Tensor:
     if master.dtype == torch.int16:
         return master
     low_bits = master.float().view(torch.int32).to(torch.int16)
-    return low_bits.masked_fill_(low_bits == _TIE, 0)  # the weight may have gone either way
+    # At a tie we cannot tell whether the BF16 weight was rounded up or down, so it stays as it is.
+    return low_bits.masked_fill_(low_bits == _TIE, 0)
 
 
 def _master(given: Mapping[str, Any], parameter: Tensor) -> Tensor:

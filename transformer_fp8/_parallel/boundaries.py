@@ -26,8 +26,9 @@ class _SumGradients(torch.autograd.Function):
         dist.all_reduce(flat, group=context.mesh.get_group())
         parts = flat.split([grad.numel() for grad in grads])
         sums = [part.view(grad.shape) for part, grad in zip(parts, grads, strict=True)]
-        # A parameter's gradient must not keep the activations' alive.
-        return None, *[total.clone() if i else total for i, total in enumerate(sums)]
+        # The first is the largest, and is usually the activations' gradient. The others are copied
+        # out: a parameter's gradient lives long, and as a view it would keep the whole buffer.
+        return None, sums[0], *[total.clone() for total in sums[1:]]
 
 
 def summing_gradients(mesh: Any, copies: dict[Any, Tensor | None]) -> dict[Any, Any]:
@@ -59,7 +60,7 @@ def whole_input(style: Style, input: Any) -> Tensor:
 def parameters(style: Style, weight: Any, bias: Any) -> tuple[Tensor, Tensor | None]:
     if bias is not None:
         bias = bias.to_local()
-        if not style.is_columnwise and style.mesh.get_local_rank():
+        if not style.is_columnwise and style.mesh.get_local_rank() != 0:
             bias = dtensor.for_gradient_only(bias)
     return weight.to_local(), bias
 

@@ -15,8 +15,10 @@ _COMM_TYPES = ("p2p", "all_gather", "a2a", "a2a+p2p")
 
 
 def _order(tokens: int, size: int, bounds: Tensor | None, device: Any) -> Tensor:
-    """The place of each rank's tokens, one rank after another. Each sequence is cut into 2 * size
-    chunks, and rank r holds chunks r and 2 * size - 1 - r."""
+    """The place of each rank's tokens, one rank after another.
+
+    Each sequence is cut into 2 * size chunks, and rank r holds chunks r and 2 * size - 1 - r.
+    """
     chunks = 2 * size
     if tokens % chunks:
         raise ValueError(
@@ -100,7 +102,8 @@ class Ranks(NamedTuple):
 
     def whole(self, part: Tensor, format: str) -> Tensor:
         """An empty tensor with the leading axes of all ranks' tokens."""
-        shape = [*part.shape[: len(format) - 2], 0]
+        leading = part.shape[:1] if format == "thd" else part.shape[:2]
+        shape = [*leading, 0]
         shape[_token_axis(format)] *= self.size
         return part.new_empty(shape)
 
@@ -180,8 +183,9 @@ class ContextParallel(nn.Module):
         """
         ranks = Ranks.of(cp_group, cp_global_ranks, cp_comm_type)
         members = [module for module in self.modules() if isinstance(module, ContextParallel)]
-        for module in members if ranks is not None else ():
-            module._check_context(ranks)
+        if ranks is not None:
+            for module in members:
+                module._check_context(ranks)
         for module in members:
             module._cp = tuple(ranks or ())
 

@@ -47,6 +47,7 @@ def linear(
 
 
 def for_gradient_only(bias: Tensor) -> Tensor:
+    """Zeros, through which the bias still gets its gradient."""
     return bias - bias.detach()
 
 

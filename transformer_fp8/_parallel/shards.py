@@ -92,9 +92,11 @@ def part_from(entry: Any, parameter: Tensor, cut: Cut, key: str) -> Any:
             raise ValueError(f"{key} is cut as {entry.cut[:2]}, but this layer as {cut[:2]}")
         return entry.part
     if (mark := getattr(entry, _SAVED_MARK, None)) is not None:
-        if mark[0] != _SAVED_VERSION:
-            raise ValueError(f"{key} is a part of version {mark[0]}. Upgrade transformer_fp8.")
-        _check_rank(mark[1], mark[2], cut, key)
+        version, *place = mark
+        if version != _SAVED_VERSION:
+            raise ValueError(f"{key} is a part of version {version}. Upgrade transformer_fp8.")
+        rank, size = place
+        _check_rank(rank, size, cut, key)
     if isinstance(entry, Tensor) and list(entry.shape) == cut.whole_shape(parameter):
         if is_dtensor(entry):  # torch's set_model_state_dict shards a full one for FSDP2
             entry = entry.full_tensor()  # type: ignore[attr-defined]

@@ -185,9 +185,11 @@ class TensorParallel(nn.Module):
 
     def _cuts(self) -> dict[str, Cut]:
         size = self.tp_size
+        if size == 1:
+            return {}
         return {
             name: Cut(axis, tuple(n * size for n in sections), size, self._tp_rank, self._tp_group)
-            for name, (axis, sections) in (self._split_axes() if size > 1 else {}).items()
+            for name, (axis, sections) in self._split_axes().items()
             if getattr(self, name) is not None
         }
 
@@ -207,7 +209,7 @@ class TensorParallel(nn.Module):
         """Without a tracker, weights are drawn whole and then cut, so that one seed gives the same
         model on any number of ranks."""
         cuts = self._cuts()
-        self._mark_split_parameters()  # FSDP2 makes new ones
+        self._mark_split_parameters()  # FSDP2 replaces parameters, which loses their marks
         # Weights that are not split must be drawn alike on all ranks.
         if (cuts or self.tp_size == 1) and self._uses_tracker():
             with self._tracked():
@@ -238,7 +240,9 @@ class TensorParallel(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name, cut in {} if keep_vars else self._cuts().items():
+        if keep_vars:
+            return
+        for name, cut in self._cuts().items():
             destination[prefix + name] = Shard(destination[prefix + name], cut)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:

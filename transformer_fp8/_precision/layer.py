@@ -114,7 +114,8 @@ class LayerPrecision:
         # Evaluation and calibration, which one rank may do alone, leave the group as it is.
         kept, group = recipe, setting.group or self.group
         if recording is not Recording.TRAINING and state.recipe is not None:
-            kept, group = recipe if setting.calibrating else state.recipe, state.group
+            kept = recipe if setting.calibrating else state.recipe
+            group = state.group
         if (
             not state.records
             or state.records[0].device != input.device
@@ -143,6 +144,6 @@ class ExpertPrecision(LayerPrecision):
     def _call(
         self, recipe: Recipe, setting: regions.Setting, input: Tensor, compiling: bool
     ) -> Call | None:
-        return (
-            Call(recipe, recipe._row_experts_plan, Recording.OFF, []) if setting.enabled else None
-        )
+        if not setting.enabled:
+            return None
+        return Call(recipe, recipe._row_experts_plan, Recording.OFF, [])

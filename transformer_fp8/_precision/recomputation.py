@@ -92,7 +92,8 @@ class _Calls:
     others: _Runs = field(default_factory=lambda: _Runs(_LOGGED_OTHER_RUNS))
 
     def add(self, region: Region | None, in_function: bool, pack_hook: object) -> None:
-        # A context that was entered inside the repeated code will be entered again.
+        # A call needs no entry if its context was entered inside the code that will be repeated,
+        # since the repeat enters that context again.
         number = torch_internals.next_node_number()
         setting = None if region is None else region.setting
         if in_function and not (region is not None and region.in_function):

@@ -123,6 +123,6 @@ def _with_whole_weight(layer: Linear, name: str) -> Any:
         return None
     with torch.inference_mode():
         whole = torch.cat(parts).as_subclass(torch_internals.ReadOnlyTensor)
-    # Or transformers would try to initialise it, as it does any nn.Linear's.
+    # Without this mark transformers would initialise it, as it does any nn.Linear's weight.
     vars(whole)["_is_hf_initialized"] = True
     return whole
