@@ -1,3 +1,4 @@
+import gc
 import os
 
 import backends
@@ -51,6 +52,16 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("backend"):
         items[:] = [item for item in items if BACKENDS_OF.keys() & item.fixturenames]
+
+
+def pytest_collection_finish():
+    # Otherwise each full garbage collection takes a second to visit the modules and the tests.
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or extension modules report leaks at exit
 
 
 @pytest.fixture

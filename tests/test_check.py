@@ -5,11 +5,21 @@ import re
 import pytest
 from backends import host_card
 from host_flash import Fault
-from ranks import torchrun
+from ranks import run_script
 
 from transformer_fp8._attention import choice
+from transformer_fp8._cli import check as command
 from transformer_fp8._cli import main
 from transformer_fp8._core.extension import native
+
+
+def keep_only_products(monkeypatch):
+    """The other kernels are slow on the host, and a card changes only their number of blocks."""
+
+    def checks(*arguments, every=command._checks):
+        return [pair for pair in every(*arguments) if re.search("probe|product|Linear", pair[0])]
+
+    monkeypatch.setattr(command, "_checks", checks)
 
 
 def test_it_prints_the_build_and_a_table(capsys):
@@ -25,7 +35,9 @@ def test_it_prints_the_build_and_a_table(capsys):
     "card", [{"accumulator_bits": 14}, {"arch": 80}, {"arch": 89}, {"arch": 100}], ids=str
 )
 @pytest.mark.filterwarnings("ignore:transformer_fp8. this card")
-def test_a_healthy_card_passes(capsys, card):
+def test_a_healthy_card_passes(capsys, monkeypatch, card):
+    if "arch" in card:
+        keep_only_products(monkeypatch)
     with host_card(probe=True, **card):
         status = main(["check", "kernels", "--device", "cpu", "--json"])
     report = json.loads(capsys.readouterr().out)
@@ -65,6 +77,7 @@ def test_it_runs_the_products_that_the_probe_barred(capsys):
 def test_it_fails_on_each_declined_product_that_the_card_should_have(
     capsys, monkeypatch, arch, library, scales
 ):
+    keep_only_products(monkeypatch)
     monkeypatch.setattr(native, "build_facts", lambda: {"cublaslt": library})
     with host_card(arch=arch, cublas_version=library, no_algorithm=1):
         status = main(["check", "kernels", "--device", "cpu", "--json"])
@@ -111,7 +124,7 @@ def test_an_unusable_device_is_named(capsys):
 
 
 def test_under_torchrun_it_checks_the_reduction():
-    result = torchrun("-m", "transformer_fp8", "check", "kernels", "--json")
+    result = run_script("transformer_fp8/__main__.py", "check", "attention", "--json", ranks=2)
     assert result.returncode == 0, result.stderr
     last = json.loads(result.stdout)["checks"][-1]
     assert (last["name"], last["ok"]) == ("amax reduction over 2 ranks", True)

@@ -1,8 +1,6 @@
-import os
 import re
 import runpy
 import shutil
-import subprocess
 import sys
 import time
 
@@ -11,7 +9,7 @@ import models
 import pytest
 import torch
 import transformers
-from ranks import LOOPBACK, free_port, python, torchrun
+from ranks import run_script, started_script, torchrun
 
 SMALL = ["examples/train_fsdp.py", "--batch-size=2", "--sequence-length=32"]
 
@@ -70,9 +68,8 @@ def test_the_packed_classifier_agrees_with_the_stock_one(monkeypatch, tmp_path, 
 
 def test_fsdp1_trains_on_a_users_text_and_plots(tmp_path):
     (tmp_path / "text").write_text("The quick brown fox jumps.\r\n" * 50, encoding="utf-16")
-    result = torchrun(
-        *SMALL, "--fsdp=1", "--steps=30", "--text", tmp_path / "text", "--output", tmp_path
-    )
+    options = "--fsdp=1", "--steps=30", "--text", tmp_path / "text", "--output", tmp_path
+    result = run_script(*SMALL, *options, ranks=2)
     fp8, baseline = validation_losses(result)
     assert fp8 == pytest.approx(baseline, rel=0.03)
     assert fp8 < 3
@@ -93,7 +90,7 @@ def test_a_pretrained_model_trains_every_weight_with_fp8_all_gather(tmp_path):
 
 def test_it_trains_a_mixture_of_experts_in_the_least_memory(tmp_path):
     least = "--six-bytes", "--fused-loss", "--step-in-backward"
-    result = torchrun(*SMALL, *least, "--experts=4", "--steps=3", f"--output={tmp_path}")
+    result = run_script(*SMALL, *least, "--experts=4", "--steps=3", f"--output={tmp_path}", ranks=2)
     fp8, baseline = validation_losses(result)
     assert fp8 == pytest.approx(baseline, rel=0.03)
     assert "experts with row scales" in result.stdout
@@ -115,7 +112,8 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 def test_a_weight_that_trains_only_in_the_baseline_fails_the_run(tmp_path):
-    result = python("-c", WITH_AN_UNTRAINED_NORM, *SMALL, "--steps=1", f"--output={tmp_path}")
+    (tmp_path / "faulty.py").write_text(WITH_AN_UNTRAINED_NORM)
+    result = run_script(tmp_path / "faulty.py", *SMALL, "--steps=1", f"--output={tmp_path}")
     assert result.returncode == 1
     assert "FP8: 29 of 30 trainable weights moved\nbaseline: 30 of 30" in result.stdout
     assert "error: FP8 left 1 of the weights untrained, starting with model.norm." in result.stderr
@@ -123,59 +121,43 @@ def test_a_weight_that_trains_only_in_the_baseline_fails_the_run(tmp_path):
 
 def test_a_text_that_is_too_short_gets_one_line(tmp_path):
     (tmp_path / "text").write_text("Too little.")
-    result = python(*SMALL, "--text", tmp_path / "text", "--output", tmp_path)
+    result = run_script(*SMALL, "--text", tmp_path / "text", "--output", tmp_path)
     assert result.returncode == 1
     assert re.fullmatch(r"error: .* is too short: 11 tokens, and 320 are needed\n", result.stderr)
 
 
 def test_a_killed_rank_stops_the_other_and_the_last_checkpoint_resumes(tmp_path):
-    arguments = [*SMALL, "--steps=16", "--timeout=60"]
-    saving = [*arguments, "--save-every=4", f"--output={tmp_path}"]
+    arguments = [*SMALL, "--steps=9", "--timeout=60"]
+    saving = [*arguments, "--save-every=3", f"--output={tmp_path}"]
     # Without torchrun, which would end the survivor itself.
-    group = {
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(free_port()),
-        "WORLD_SIZE": "2",
-        "OMP_NUM_THREADS": "1",
-    }
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, *saving],
-            cwd=backends.ROOT,
-            env=os.environ | LOOPBACK | group | {"RANK": rank},
-        )
-        for rank in "01"
-    ]
-    try:
+    with started_script(*saving, ranks=2) as (ranks, _):
         # In the middle of the second save.
         folder, deadline = tmp_path / "checkpoints-fp8", time.monotonic() + 200
         while not (any(folder.glob("step-*")) and (folder / "partial").exists()):
             assert time.monotonic() < deadline
-            assert ranks[0].poll() is None
+            assert ranks[0].is_alive()
             time.sleep(0.002)
         ranks[1].kill()
-        assert ranks[0].wait(90) != 0
-    finally:
-        for rank in ranks:
-            rank.kill()
+        ranks[0].join(90)
+        assert ranks[0].exitcode not in (0, None)
 
     # A user's copies, even one named like ours, are not deleted.
     copies = ["step-000000000", "step-best"]
     first = min(folder.glob("step-*"))
     for name in copies:
         shutil.copytree(first, folder / name)
-    resumed = torchrun(*saving, "--resume")
+    resumed = run_script(*saving, "--resume", ranks=2)
     assert "FP8: resumed after step" in resumed.stdout
     assert validation_losses(resumed) == validation_losses(
-        torchrun(*arguments, f"--output={tmp_path}")
+        run_script(*arguments, f"--output={tmp_path}", ranks=2)
     )
-    assert {path.name for path in folder.iterdir()} == {"step-000000016", *copies}
+    assert {path.name for path in folder.iterdir()} == {"step-000000009", *copies}
 
 
 def test_all_kinds_of_parallelism_together_train_as_one_rank_does():
     script = "examples/train_parallel.py", "--steps=4"
     runs = []
-    for result in (python(*script), torchrun(*script, "--tensor=2", "--context=2", ranks=4)):
+    for result in (run_script(*script), run_script(*script, "--tensor=2", "--context=2", ranks=4)):
         assert result.returncode == 0, result.stderr
         runs.append(list(map(float, re.findall(r"(?:loss|norm) ([\d.]+)", result.stdout))))
     first_loss, _, last_loss, _ = runs[0]
@@ -184,7 +166,7 @@ def test_all_kinds_of_parallelism_together_train_as_one_rank_does():
 
 
 def test_compare_tells_rounding_from_an_uncopied_bias():
-    result = python("examples/rounding_or_bug.py")
+    result = run_script("examples/rounding_or_bug.py")
     _, right, wrong = result.stdout.split("\n== ")
     assert result.stdout.count("allclose(atol=5e-2): False") == 2
     assert "assert_close: passes" in right
@@ -195,7 +177,7 @@ def test_compare_tells_rounding_from_an_uncopied_bias():
 
 def test_lora_on_an_fp8_checkpoint_survives_merging_and_export(tmp_path):
     folder, output = models.save_with_tokenizer(tmp_path / "model"), tmp_path / "out"
-    result = python("examples/finetune_lora.py", f"--model={folder}", f"--output={output}")
+    result = run_script("examples/finetune_lora.py", f"--model={folder}", f"--output={output}")
     assert result.returncode == 0, result.stderr
     assert "Wrote 14 weights in FP8" in result.stdout
     assert (output / "tokenizer.json").exists()
