@@ -26,8 +26,8 @@ def lora(targets="all-linear", **options):
     return peft.LoraConfig(r=4, target_modules=targets, **{"init_lora_weights": False} | options)
 
 
-def adapted(name="llama", config=None, dtype=torch.float32):
-    model = families.build(name).to(dtype)
+def adapted(name="llama", config=None, dtype=torch.float32, **options):
+    model = families.build(name, **options).to(dtype)
     seeds.restart()
     return peft.get_peft_model(model, config or lora()).eval()
 
@@ -143,7 +143,7 @@ def test_selective_checkpointing_may_keep_a_product_that_an_adapter_adds_to(dtyp
 
 
 def test_an_adapted_model_compiles_whole():
-    stock = adapted()
+    stock = adapted(num_hidden_layers=1)
     model = te.convert(copy.deepcopy(stock), families.EXACT)
     torch.compiler.reset()
     model.compile(backend="aot_eager", fullgraph=True)

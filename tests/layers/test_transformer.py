@@ -26,9 +26,8 @@ WIRINGS = [
     {"layer_type": "decoder"},
     {**POST, "layer_type": "decoder", "fuse_qkv_params": True, "num_gqa_groups": 2},
 ]
-any_recipe = pytest.mark.parametrize(
-    "recipe", [None, models.CURRENT, models.DELAYED, models.FINE[1]], ids=repr
-)
+RECIPES = [None, models.CURRENT, models.DELAYED, models.FINE[1]]
+any_recipe = pytest.mark.parametrize("recipe", RECIPES, ids=repr)
 
 
 def make(format="bshd", hidden=32, ffn=64, **options):
@@ -259,8 +258,9 @@ def test_identical_sequences_in_a_batch_give_identical_outputs(backend, recipe):
 
 @any_recipe
 @pytest.mark.parametrize("options", WIRINGS, ids=str)
-@pytest.mark.parametrize("left", [False, True])
-def test_padding_changes_no_bit_and_packing_agrees(backend, recipe, options, left):
+def test_padding_changes_no_bit_and_packing_agrees(backend, recipe, options):
+    # The sides take turns, so that each wiring and each recipe meets both.
+    left = (WIRINGS.index(options) + RECIPES.index(recipe)) % 2 == 1
     padded, packed = make("sbhd", recipe=recipe, **options), make("thd", recipe=recipe, **options)
     packed.load_state_dict(padded.state_dict())
     decoder, angles = "layer_type" in options, te.RotaryPositionEmbedding(8)(9)

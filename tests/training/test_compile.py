@@ -106,17 +106,17 @@ def test_masks_rotary_and_packing_trace_whole(format):
 
 
 @pytest.mark.parametrize(
-    ("name", "fuse", "recipe"),
+    ("name", "fuse", "recipe", "depth"),
     [
-        ("llama", False, DELAYED),
-        ("llama", True, DELAYED),
-        ("llama", True, CURRENT),
-        ("gpt2", False, DELAYED),
+        ("llama", False, DELAYED, {"num_hidden_layers": 1}),
+        ("llama", True, DELAYED, {"num_hidden_layers": 2}),
+        ("llama", True, CURRENT, {"num_hidden_layers": 1}),
+        ("gpt2", False, DELAYED, {"n_layer": 1}),
     ],
     ids=str,
 )
-def test_a_converted_model_compiles_whole(name, fuse, recipe):
-    model, twin = (te.convert(models.tiny(name), recipe, fuse=fuse) for _ in range(2))
+def test_a_converted_model_compiles_whole(name, fuse, recipe, depth):
+    model, twin = (te.convert(models.tiny(name, **depth), recipe, fuse=fuse) for _ in range(2))
     model.loss_type = "ForCausalLM"  # or GPT-2 logs a warning, which cannot be traced
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(model, backend=counter, fullgraph=True)

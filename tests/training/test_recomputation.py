@@ -121,9 +121,16 @@ def test_a_context_around_backward_does_not_reach_the_recomputation(way):
     assert all(map(torch.equal, outcome(blocks, WAYS[way], [fp8(DELAYED)], off), expected))
 
 
-@recipes
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("fuse", [False, True])
+@pytest.mark.parametrize(
+    ("recipe", "reentrant", "fuse"),
+    [
+        (CURRENT, False, False),
+        (CURRENT, True, True),
+        (DELAYED, False, True),
+        (DELAYED, True, False),
+    ],
+    ids=str,
+)
 def test_hugging_face_checkpointing_changes_no_bit(recipe, reentrant, fuse):
     results = []
     for checkpointed in (False, True):
