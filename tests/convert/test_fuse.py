@@ -75,6 +75,15 @@ def test_a_hook_added_later_is_never_skipped(path, expected):
     assert calls(model) == (4, 2, 1)
 
 
+@pytest.mark.parametrize("kind", ["forward_pre", "full_backward", "full_backward_pre"])
+def test_every_other_kind_of_hook_is_called_too(kind):
+    model, seen = te.convert(models.tiny()), []
+    register = getattr(model.model.layers[0].mlp.up_proj, f"register_{kind}_hook")
+    register(lambda *_: seen.append(kind))
+    models.loss_of(model).backward()
+    assert seen == [kind]
+
+
 def test_a_skipped_layer_or_a_global_hook_prevents_fusion():
     model = te.convert(models.tiny(), skip="v_proj")
     assert calls(model) == (2, 6, 3)
@@ -188,7 +197,7 @@ def test_checkpointing_does_not_repeat_a_blocks_last_product():
 
 @pytest.mark.parametrize("name", ["qwen3", "gpt2"])
 def test_a_fused_model_compiles_whole(name):
-    stock = families.build(name)
+    stock = families.build(name, num_hidden_layers=1)
     model = te.convert(copy.deepcopy(stock), families.EXACT)
     torch.compiler.reset()
     model.compile(backend="aot_eager", fullgraph=True)

@@ -111,6 +111,23 @@ def test_it_moves_half_the_bytes_and_cannot_serve_high_precision():
         assert fp8 <= 0.55 * bf16
 
 
+def _largest_saved_storage(rank):
+    model = te.convert(nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)), fp8_all_gather=True)
+    for unit in (*model, model):
+        fsdp.fully_shard(unit, mesh=init_device_mesh("cpu", (2,)))
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        loss = model(torch.randn(4, 64, requires_grad=True)).sum()
+    # A gathered weight has no memory but that of its bytes.
+    largest = max(getattr(t, "codes", t).untyped_storage().nbytes() for t in saved)
+    loss.backward()
+    return largest
+
+
+def test_backward_saves_no_copy_of_a_weight_that_would_outlive_resharding():
+    assert all(0 < size < 64 * 64 for size in run_ranks(2, _largest_saved_storage))
+
+
 def _from_meta(rank, compiled):
     source = shard(te.convert(models.tiny("gpt2")))
     with torch.device("meta"):

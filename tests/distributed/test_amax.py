@@ -14,6 +14,8 @@ from torch import nn
 
 import transformer_fp8 as te
 from transformer_fp8._core.extension import ops
+from transformer_fp8._core.specs import ROLES
+from transformer_fp8._delayed import reduction
 
 
 def _one_step(rank, how, reduce):
@@ -72,6 +74,19 @@ def _different_experts(rank, from_context):
 @pytest.mark.parametrize("from_context", [False, True])
 def test_ranks_may_use_different_experts(from_context):
     assert run_ranks(2, _different_experts, from_context) == [[5, 0, 6]] * 2
+
+
+def _more_layers_than_the_buffer_holds(rank):
+    reduction.CAPACITY = 2 * ROLES
+    layers = experts(3)
+    for layer in layers:
+        feed(layer, 5 + rank)
+    with pytest.warns(RuntimeWarning, match="only the first 2 layers"):
+        return step(layers)
+
+
+def test_layers_beyond_the_buffers_capacity_keep_their_own_amax():
+    assert run_ranks(2, _more_layers_than_the_buffer_holds) == [[6, 6, 5], [6, 6, 6]]
 
 
 def _idle_rank(rank):
@@ -185,7 +200,9 @@ def _collectives(rank, count, microbatches):
             for layer in list(layers) * microbatches:
                 feed(layer, 1)
             step(layers)
-    return [event.name for event in profile.events() if event.name.startswith("c10d::")]
+    # The raw events, since `profile.events()` would take seconds to build its tree.
+    names = (event.name() for event in profile.profiler.kineto_results.events())
+    return [name for name in names if name.startswith("c10d::")]
 
 
 @pytest.mark.parametrize(("layers", "microbatches"), [(1, 1), (40, 2)])

@@ -58,6 +58,26 @@ def test_a_cache_keeps_its_dtype_under_autocast_and_backward_may_wait(recompute)
     assert relative_error(gradient(torch.cat(outputs, 1), x), gradient(expected, x)) < 2**-8
 
 
+def test_offsets_that_are_set_by_hand_choose_the_caches_rows():
+    layer, cache, x = windowed(), te.InferenceParams(2, 9), heads().detach()
+    outputs = [[], []]
+    for start, stop in ((0, 4), (4, 6)):
+        for row in (0, 1):
+            cache.batch_size_offset, cache.sequence_len_offset = row, start
+            part = x[row : row + 1, start:stop]
+            outputs[row].append(layer(part, part, part, inference_params=cache))
+    found = torch.cat([torch.cat(parts, 1) for parts in outputs])
+    torch.testing.assert_close(found, reference.attend(x, x, x, WINDOW))
+
+
+def test_a_step_may_add_no_more_tokens_than_max_ctx_len():
+    cache = te.InferenceParams(2, 9, max_ctx_len=4)
+    for _ in range(2):
+        cache.pre_step({0: 4})
+    with pytest.raises(ValueError, match="max_ctx_len=5, but it is 4"):
+        cache.pre_step({1: 5})
+
+
 def test_a_huge_bias_from_inference_mode_may_hide_a_whole_row():
     with torch.inference_mode():
         bias = torch.zeros(2, 1, 1, 6, dtype=torch.float64)
