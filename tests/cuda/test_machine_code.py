@@ -27,16 +27,22 @@ LIMITS = {
 }
 
 
+def kernels_in_sources():
+    text = "".join(file.read_text() for file in backends.ROOT.glob("csrc/backends/cuda/*.cu"))
+    names = re.findall(r"__global__[^;{]*?(\w+_kernel)\(", text)
+    assert len(names) == text.count("__global__") > 0
+    return names
+
+
 @functools.cache
 def cuobjdump(arch, what):
     if arch[3:] not in re.findall(r"\d+", native.build_facts().get("cuda_architectures", "")):
         backends.missing(f"a build with code for {arch}")
     tool = sass_counts.find_cuobjdump() or backends.missing("cuobjdump")
     kernels = sass_counts.dump(tool, native.__file__, arch, what)
-    # Seventeen aligned casts, twelve general ones, fifteen each of the fine cast and the producer,
-    # nine norms, three each of rotation, residual, row scaling, combining and row dots, two for MX
-    # restatement, the transposition, the update, twelve of Adam and three of cross-entropy.
-    assert len(kernels) == 102
+    # A mangled name holds each word after its length.
+    symbols = " ".join(kernels)
+    assert [name for name in kernels_in_sources() if f"{len(name)}{name}" not in symbols] == []
     return kernels
 
 

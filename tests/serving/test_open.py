@@ -139,7 +139,7 @@ def test_layers_that_were_published_wide_stay_wide(tmp_path):
     assert len(frozen_names(te.freeze(te.revert(model)))) == 14
 
 
-def test_shards_ties_and_keys_that_the_model_has_no_place_for(tmp_path, caplog):
+def test_shards_ties_and_keys_that_the_model_has_no_place_for(tmp_path):
     reference = publish(models.tiny(tie_word_embeddings=True), tmp_path, "tensor-vllm")
     extra = {
         "model.layers.0.self_attn.k_scale": torch.tensor(2.0),
