@@ -27,6 +27,10 @@ TFP8_INLINE constexpr int64_t padded(int64_t size, Grain grain) {
 
 // The smallest power of two that brings `amax` inside the format, as a biased exponent. Both
 // formats end at 1.75 times a power of two, so any larger mantissa carries into the exponent.
+//
+// The mantissa of 1.75 is 0x600000, and adding 0x1FFFFF stops just short of a carry. So in E4M3 an
+// amax of 448 = 1.75 * 2^8 gives 135 - 8 = 127, for an inverse scale of 1. One of 449 carries,
+// and gives 128, for an inverse scale of 2.
 TFP8_INLINE uint32_t block_exponent(float amax, Format format) {
   uint32_t bits = 0;
   memcpy(&bits, &amax, sizeof bits);
@@ -50,7 +54,11 @@ struct ScaleGrid {
     return 512 * tiles_down() * tiles_across();
   }
 
-  // Of the scale that covers an element.
+  // The index of the scale that covers an element.
+  //
+  // Under Micro, a tile's 512 bytes are 32 lines of 16. Line r holds the four scales of row r, and
+  // then those of rows r + 32, r + 64 and r + 96. So in the first tile, the scale of row 70 and
+  // column 100, which lies in the last quarter, is byte 16 * 6 + 4 * 2 + 3 = 107.
   TFP8_INLINE int64_t index(int64_t row, int64_t col) const {
     if (grain == Grain::Row) return row;
     if (grain == Grain::Block) return (col >> 7) * rows + row;
@@ -69,6 +77,7 @@ struct ScaleGrid {
 
   // For one line of the 128 x 128 tile that starts at `col`: stores its inverse scales, and turns
   // the amax of each quarter into the scale to cast with. Unless Micro, the four must be equal.
+  // The biased exponents of a power of two and of its inverse add up to 254.
   TFP8_INLINE void settle(void* scales, int64_t row, int64_t col, Format format,
                           float (&quarters)[kQuarters]) const {
     if (grain == Grain::Micro) {

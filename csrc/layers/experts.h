@@ -1,4 +1,5 @@
-// The step that multiplies each expert's rows by its own weight, with its own LoRA branches.
+// The step that multiplies each expert's rows by its own weight, with its own LoRA branches:
+// grouped gemms for fprop, dgrad and wgrad.
 #pragma once
 
 #include "layers/linear.h"

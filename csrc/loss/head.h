@@ -1,4 +1,5 @@
-// The three products of a language model's head, for one chunk of tokens after another.
+// The three products (gemms) of a language model's head, fprop, dgrad and wgrad, for one chunk of
+// tokens after another.
 #pragma once
 
 #include <memory>

@@ -1,4 +1,4 @@
-// Matrix products in high precision.
+// Matrix products (gemms) in high precision.
 #pragma once
 
 #include "backends/operand.h"

@@ -8,6 +8,10 @@ namespace tfp8::cpu::TFP8_ISA {
 
 // The code of a non-negative value in a format with these fields, rounded to nearest even. Adding a
 // power of two whose last place is the format's step makes the FPU round, subnormals included.
+//
+// Take 5.3 in E4M3. Its binade starts at 4, where the step is 0.5, so `rounder` is 2^22. The sum is
+// 2^22 + 5.5, whose bits exceed the rounder's by 11 steps. That binade is the 8th above the
+// smallest normal one, and each holds 8 codes. So the code is 11 + 8 * 8 = 0x4B.
 template <int mantissa_bits, int bias>
 TFP8_INLINE Ints round_magnitude(Floats value) {
   constexpr int kDropped = 23 - mantissa_bits;
@@ -34,6 +38,11 @@ TFP8_INLINE Bytes to_fp8(Floats scaled) {
 
 // The same for two vectors of values that were finite before scaling, whose bytes alternate. Half
 // the work: only the rounding is in FP32, and the rest is in 16-bit lanes.
+//
+// Take -5.3 in E4M3. `count_steps` adds it to 1.5 * 2^22, whose last place is 0.5. The factor 1.5
+// keeps the sum in that binade for either sign, and its low 16 bits then hold -11. `top` is the
+// value cut to BF16, and `above` its exponent's height over the smallest normal one: 8 binades of 8
+// codes. So the code is 11 + 64 = 0x4B, and with the sign bit 0xCB.
 template <Format format>
 TFP8_INLINE PairBytes finite_to_fp8(Floats even, Floats odd) {
   using Unsigned = uint16_t __attribute__((vector_size(sizeof(Pairs))));
@@ -58,6 +67,7 @@ TFP8_INLINE PairBytes finite_to_fp8(Floats even, Floats odd) {
 
 #if !defined(TFP8_AVX512) && !defined(TFP8_AVX2)
 
+// An FP16's fields, moved to FP32's places, are 2^112 too small: the biases are 15 and 127.
 TFP8_INLINE Floats from_half(Shorts half) {
   const Ints bits = widen(half);
   const Ints body = (bits & 0x7FFF) << 13;
@@ -73,7 +83,8 @@ TFP8_INLINE Shorts to_half(Floats value) {
 
 #endif
 
-// E5M2 is the top byte of an FP16. E4M3 fits in one too, 2^8 too small.
+// E5M2 is the top byte of an FP16. E4M3 fits in one too, 2^8 too small. The code of 5.5 is 0x4B.
+// Shifted by seven bits it is 0x2580, which as an FP16 is 5.5 / 256.
 template <Format format>
 TFP8_INLINE Floats load_fp8(const uint8_t* from) {
   const Shorts bytes = load_bytes(from);
@@ -88,6 +99,8 @@ TFP8_INLINE Floats load_fp8(const uint8_t* from) {
   }
 }
 
+// Adds just under half of the last place, or exactly half if that place is odd, so a tie goes to
+// even: 0x3F808000 becomes 0x3F80, and 0x3F818000 becomes 0x3F82.
 TFP8_INLINE Shorts to_bfloat16(Floats value) {
   const auto bits = as<Words>(value);
   const Ints rounded = as<Ints>(bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16;

@@ -1,5 +1,6 @@
-// How a product's scales reach the tensor cores. cuBLASLt takes row and block scales on sm_90 only,
-// but ours are powers of two, so other cards can be given the same product in other terms.
+// How the scales of a product (gemm) reach the tensor cores. cuBLASLt takes row and block scales on
+// sm_90 only, but ours are powers of two, so other cards can be given the same product in other
+// terms.
 #include "backends/cuda/launchers.h"
 
 namespace tfp8::cuda {
