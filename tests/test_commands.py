@@ -29,8 +29,21 @@ def test_compare_reports_every_recipe(folder, tmp_path, capsys):
     assert main(["compare", str(folder), "--tokens=20", f"--html={page}"]) == 0
     printed, progress = capsys.readouterr()
     assert printed.startswith("20 tokens")
-    assert printed.count("rounding, not a bug") == page.read_text().count("<h2>") == 5
+    assert printed.count("rounding, not a bug") == page.read_text().count("<h2>") - 1 == 5
+    for text in (printed, page.read_text()):
+        order = ["worst layer", "mlp.{gate_proj,up_proj,down_proj}", "rounding, not a bug"]
+        assert sorted(order, key=text.index) == order
+    # Under each recipe, four plots name their three highest layers.
+    assert page.read_text().count("<li>model.layers.") == 5 * 4 * 3
+    assert 'class="curve"' in page.read_text()
     assert "14/14" in progress
+
+
+def test_compare_gives_names_to_skip_as_json(folder, capsys):
+    assert main(["compare", str(folder), "--tokens=20", "--recipes", "row", "--json"]) == 0
+    half = json.loads(capsys.readouterr().out)["row"]["sensitivity"]["curve"][-1]
+    kept = te.summary(te.convert(models.tiny(), skip=half["skip"])).fp8_share
+    assert half["share"] == 0.5 <= kept < 1
 
 
 def test_compare_exits_with_1_on_a_finding(tmp_path, capsys):

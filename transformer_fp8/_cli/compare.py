@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import textwrap
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,14 +13,20 @@ from transformer_fp8._bench.recipes import RECIPES
 from transformer_fp8._cli.arguments import BadInput, output_file, positive
 from transformer_fp8._cli.device import add_device_option
 from transformer_fp8._convert.convert import convert
-from transformer_fp8._core.table import table
+from transformer_fp8._core.table import printable, table
 from transformer_fp8._core.text import read_text
+from transformer_fp8._diagnose import page
 from transformer_fp8._diagnose.compare import compare_with_progress
+from transformer_fp8._diagnose.plots import Row
+from transformer_fp8._diagnose.ranking import SHARES, Sensitivity
 from transformer_fp8._diagnose.report import Report, html_page
+from transformer_fp8._diagnose.sensitivity import sensitivity
 from transformer_fp8.utils import baseline_dtype
 
 # No token is anywhere near this long, so a huge file need not all be tokenized.
 _CHARACTERS_FOR_A_TOKEN = 64
+_COLUMNS = ("recipe", "output error", "loss", "worst layer", "worst input grad", "cause")
+_SUGGESTED_SHARE = 0.1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,13 +53,30 @@ def run(options: argparse.Namespace) -> int:
         convert(model, RECIPES[name])
         bar = partial(tqdm, desc=name, unit="layer")
         reports[name] = compare_with_progress(model, model, (), batch, bar)
+    first = next(iter(reports))
+    ranking, remark = _rank(convert(model, RECIPES[first]), batch, first)
+    setting = f"{batch['input_ids'].numel()} tokens, against {model.dtype}"
+    overview = [_overview(name, report) for name, report in reports.items()]
+
     if options.html:
-        options.html.write_text(html_page(reports), encoding="utf-8")
+        opening = page.paragraph(f"{options.model}, on {setting}.")
+        opening += page.table(_COLUMNS, overview)
+        if ranking is None:
+            opening += page.paragraph(remark)
+        else:
+            opening += page.skipping(ranking, remark, _SUGGESTED_SHARE)
+        options.html.write_text(html_page(reports, opening), encoding="utf-8")
     if options.json:
-        print(json.dumps({name: json.loads(report.to_json()) for name, report in reports.items()}))
+        found = {name: json.loads(report.to_json()) for name, report in reports.items()}
+        found[first]["sensitivity"] = None if ranking is None else _as_json(ranking)
+        print(json.dumps(found))
     else:
-        print(f"{batch['input_ids'].numel()} tokens, against {model.dtype}\n")
-        print(_text(reports, options.layers))
+        parts = [setting, table(_COLUMNS, (row.cells for row in overview))]
+        parts.append(textwrap.fill(printable(remark), 100))
+        parts += [] if ranking is None else [str(ranking)]
+        for name, report in reports.items():
+            parts.append(f"{name}:\n{report if options.layers else report._summary()}")
+        print("\n\n".join(parts))
     return 0 if all(report.ok for report in reports.values()) else 1
 
 
@@ -104,25 +128,42 @@ def _load(options: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
     return model.to(options.device), batch
 
 
-def _text(reports: dict[str, Report], every_layer: bool) -> str:
-    def worst(report: Report, field: str) -> str:
+def _overview(name: str, report: Report) -> Row:
+    def worst(field: str) -> str:
         return f"{max((getattr(layer, field) or 0 for layer in report.layers), default=0):.1%}"
 
-    def change(report: Report) -> str:
-        before, after = report.reference_loss, report.candidate_loss
-        return f"{after / before - 1:+.2%}" if before and after else "-"
+    before, after = report.reference_loss, report.candidate_loss
+    cells = (
+        name,
+        f"{report.output_error or 0:.1%}",
+        f"{after / before - 1:+.2%}" if before and after else "-",
+        worst("forward_error"),
+        worst("input_grad_error"),
+        "rounding" if report.ok else report.findings[0].cause,
+    )
+    return Row(name, cells, blamed=not report.ok)
 
-    rows = [
-        (
-            *(name, f"{report.output_error or 0:.1%}", change(report)),
-            *(worst(report, "forward_error"), worst(report, "input_grad_error")),
-            "rounding" if report.ok else report.findings[0].cause,
-        )
-        for name, report in reports.items()
-    ]
-    header = ("recipe", "output error", "loss", "worst layer", "worst input grad", "cause")
-    details = [
-        f"{name}:\n{report if every_layer else report._summary()}"
-        for name, report in reports.items()
-    ]
-    return "\n\n".join([*details, table(header, rows)])
+
+def _rank(model: Any, batch: dict[str, Any], recipe: str) -> tuple[Sensitivity | None, str]:
+    """The layers' ranking, and a sentence about it."""
+    try:
+        ranking = sensitivity(model, **batch)
+    except ValueError as error:  # a broken model, of which the reports say more
+        return None, f"The layers could not be ranked: {error}"
+    return ranking, (
+        f"Under the {recipe} recipe, keeping {_SUGGESTED_SHARE:.0%} of the work in high precision "
+        f"removes an estimated {ranking.removed(_SUGGESTED_SHARE):.0%} of what rounding costs the "
+        f"{'loss' if ranking.of_loss else 'output'}. sensitivity(model, **batch)"
+        f".skip({_SUGGESTED_SHARE}) names those layers."
+    )
+
+
+def _as_json(ranking: Sensitivity) -> dict[str, Any]:
+    return {
+        "of_loss": ranking.of_loss,
+        "groups": [group._asdict() for group in ranking.groups],
+        "curve": [
+            {"share": share, "removed": ranking.removed(share), "skip": ranking.skip(share)}
+            for share in SHARES
+        ],
+    }

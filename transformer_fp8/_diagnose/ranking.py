@@ -11,6 +11,7 @@ from typing import NamedTuple
 from transformer_fp8._core.table import printable, table
 
 SHARES = (0.01, 0.03, 0.05, 0.1, 0.2, 0.5)  # for which the curve is printed
+GROUP_COLUMNS = ("layers", "cost", "work")
 _GROUPS_SHOWN = 10
 
 
@@ -78,17 +79,17 @@ class Sensitivity:
             raise ValueError(f"share must be from 0 to 1, as in 0.1 for 10%, not {share!r}")
         return best_choices(self.groups, share)[-1]
 
-    def _curve(self) -> list[tuple[str, str, int]]:
-        return [(f"{s:.0%}", f"{self.removed(s):.0%}", len(self.skip(s))) for s in SHARES]
-
-    def __str__(self) -> str:
-        rows = [
-            (label(group.names), f"{group.cost:.1%}", f"{group.work:.1%}")
+    def _costliest(self) -> list[tuple[str, str, str]]:
+        return [
+            (_label(group.names), f"{group.cost:.1%}", f"{group.work:.1%}")
             for group in self.groups[:_GROUPS_SHOWN]
         ]
+
+    def __str__(self) -> str:
+        curve = [(f"{s:.0%}", f"{self.removed(s):.0%}", len(self.skip(s))) for s in SHARES]
         parts = [
-            table(("layers", "cost", "work"), rows),
-            table(("work skipped", "cost removed", "layers"), self._curve()),
+            table(GROUP_COLUMNS, self._costliest()),
+            table(("work skipped", "cost removed", "layers"), curve),
         ]
         if not self.of_loss:
             parts.append("The model returned no loss, so this is the cost to its output.")
@@ -97,7 +98,7 @@ class Sensitivity:
     __repr__ = __str__
 
 
-def label(names: Sequence[str]) -> str:
+def _label(names: Sequence[str]) -> str:
     """Such as `layers.3.mlp.{gate_proj,up_proj}`."""
     paths = [name.removeprefix(".").split(".") for name in names]
     if len(paths) == 1:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from transformer_fp8._core.table import printable, table
-from transformer_fp8._diagnose import page
+from transformer_fp8._diagnose import page, plots
 
 _FINDINGS_SHOWN = 10
 
@@ -69,8 +69,18 @@ COLUMNS = (
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """`findings` are problems, and `notes` are not. `remedy` holds keywords for `convert`, and is
-    empty if there is nothing that it could change."""
+    """What `compare` found. Printing it gives a table of the layers, and the verdict.
+
+    Attributes:
+        layers: Each FP8 layer's errors, beside those that its recipe should give.
+        findings: The problems, each with a `cause`, a `layer` and a `message`.
+        notes: Remarks that are not problems.
+        remedy: Keywords for `convert`. It is empty if there is nothing that they could change.
+        output_error: The relative error of the model's output.
+        reference_loss: The reference's loss, if it returns one.
+        candidate_loss: The candidate's loss, if it returns one.
+        fused_modules: How many fused paths were judged beside their unfused ones.
+    """
 
     layers: list[LayerReport]
     findings: list[Finding]
@@ -79,14 +89,16 @@ class Report:
     output_error: float | None
     reference_loss: float | None
     candidate_loss: float | None
-    fused_modules: int = 0  # those whose fused path was judged beside their unfused one
+    fused_modules: int = 0
 
     @property
     def ok(self) -> bool:
+        """Whether there is no finding, so that the difference is rounding."""
         return not self.findings
 
     @property
     def verdict(self) -> str:
+        """The conclusion, in a sentence or two."""
         if self.findings:
             others = len(self.findings) - 1
             more = f" There are {others} more findings." if others else ""
@@ -129,33 +141,38 @@ class Report:
     __repr__ = __str__
 
     def to_json(self) -> str:
-        """A value that is not finite becomes null, and a recipe its repr."""
+        """The report as JSON. A value that is not finite becomes null, and a recipe its repr."""
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return json.dumps(_plain({"ok": self.ok, "verdict": self.verdict} | fields), indent=1)
 
     def to_html(self) -> str:
+        """One self-contained page, with plots."""
         return html_page({"": self})
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As JSON or as one self-contained page, by the suffix."""
+        """Writes the report to a file.
+
+        Args:
+            path: Its suffix, `.json` or `.html`, chooses the form.
+        """
         writers = {".json": self.to_json, ".html": self.to_html}
         if (suffix := Path(path).suffix.lower()) not in writers:
             raise ValueError(f"path must end in .json or .html, not {str(path)!r}")
         Path(path).write_text(writers[suffix](), encoding="utf-8")
 
 
-def html_page(reports: dict[str, Report]) -> str:
+def html_page(reports: dict[str, Report], opening: str = "") -> str:
     """One page, with a section under each report's title."""
-    return page.render(_section(title, report) for title, report in reports.items())
+    return page.render((_section(title, report) for title, report in reports.items()), opening)
 
 
 def _section(title: str, report: Report) -> page.Section:
     def series(field: str) -> list[float | None]:
         return [getattr(layer, field) for layer in report.layers]
 
-    def errors(caption: str, product: str) -> page.Plot:
+    def errors(caption: str, product: str) -> plots.Plot:
         measured, expected = series(f"{product}_error"), series(f"{product}_expected")
-        return page.Plot(caption, measured, expected, in_percent=True)
+        return plots.Plot(caption, measured, expected, in_percent=True)
 
     blamed = {finding.layer for finding in report.findings}
     closing = [line for line in report._closing_lines() if not line.startswith("Verdict")]
@@ -166,13 +183,13 @@ def _section(title: str, report: Report) -> page.Section:
         remarks=[*map(str, report.findings[1:]), *closing],
         columns=COLUMNS,
         rows=[
-            page.Row(layer.name, layer._cells(), layer.name in blamed) for layer in report.layers
+            plots.Row(layer.name, layer._cells(), layer.name in blamed) for layer in report.layers
         ],
         plots=[
             errors("Forward error", "forward"),
             errors("Input gradient error", "input_grad"),
             errors("Weight gradient error", "weight_grad"),
-            page.Plot("Outlier ratio of the input", series("outlier_ratio")),
+            plots.Plot("Outlier ratio of the input", series("outlier_ratio")),
         ],
     )
 
