@@ -17,6 +17,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import mpmath
 import study_models
 import study_optimizers
 import torch
@@ -193,11 +194,24 @@ def run(
     return {"curve": means(curve), "high": high, "fp8": in_fp8}
 
 
+def interval(values: list[float]) -> str:
+    """The 95% confidence interval of their mean, by Student's t."""
+    if (freedom := len(values) - 1) == 0:
+        return "one seed"
+
+    def tails(t: float) -> Any:
+        return mpmath.betainc(freedom / 2, 0.5, 0, freedom / (freedom + t * t), regularized=True)
+
+    t = float(mpmath.findroot(lambda t: tails(t) - 0.05, (1.9, 13), solver="bisect"))
+    mean, reach = statistics.mean(values), t * statistics.stdev(values) / len(values) ** 0.5
+    return f"{mean - reach:+.2%} to {mean + reach:+.2%}"
+
+
 def table(results: dict[str, list[dict[str, Any]]]) -> str:
     def gaps(runs: list[dict[str, Any]], key: str) -> str:
         pairs = zip(runs, results["baseline"], strict=True)
         each = [ours[key] / stock["high"] - 1 for ours, stock in pairs]
-        return f"{statistics.mean(each):+.2%} ({min(each):+.2%} to {max(each):+.2%})"
+        return f"{statistics.mean(each):+.2%} ({interval(each)})"
 
     lines = ["| Variant | Validation loss | Gap | Gap, evaluated in FP8 |", "|---|---|---|---|"]
     for variant, runs in results.items():

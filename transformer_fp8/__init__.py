@@ -9,6 +9,7 @@ from transformer_fp8._attention.packing import pack, unpack
 from transformer_fp8._attention.rotary import RotaryPositionEmbedding
 from transformer_fp8._convert.convert import convert, revert
 from transformer_fp8._convert.freeze import fp8_model_init, freeze, quantized_model_init
+from transformer_fp8._convert.like import convert_like
 from transformer_fp8._convert.summary import summary
 from transformer_fp8._core import flops as _flops  # noqa: F401
 from transformer_fp8._delayed.saving import ScalingState
@@ -39,6 +40,7 @@ from transformer_fp8._modules.permutation import (
 )
 from transformer_fp8._modules.transformer import TransformerLayer
 from transformer_fp8._precision.autocast import autocast, checkpoint, fp8_autocast, is_fp8_available
+from transformer_fp8._weights.holding import hold_casts
 from transformer_fp8.recipe import (
     DelayedScaling,
     Float8BlockScaling,
@@ -83,11 +85,13 @@ __all__ = [
     "checkpoint",
     "compare",
     "convert",
+    "convert_like",
     "export",
     "fp8_autocast",
     "fp8_model_init",
     "freeze",
     "from_pretrained",
+    "hold_casts",
     "is_fp8_available",
     "linear_cross_entropy",
     "moe_permute",

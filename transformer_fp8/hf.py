@@ -1,7 +1,8 @@
-"""Callbacks for Hugging Face's `Trainer`."""
+"""For Hugging Face's `Trainer`, and for TRL's trainers."""
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,16 @@ from typing import Any
 import safetensors.torch
 import transformers
 
+from transformer_fp8._convert.like import convert_like
 from transformer_fp8._core import checks
+from transformer_fp8._core.specs import Grain
+from transformer_fp8._core.warnings import warn
 from transformer_fp8._delayed.saving import ScalingState
 from transformer_fp8._diagnose.monitor import Monitor
+from transformer_fp8._integrations import rollouts
+from transformer_fp8._modules.base import Fp8Module
 
-__all__ = ["MonitorCallback", "ScalingCallback"]
+__all__ = ["MonitorCallback", "ScalingCallback", "prepare_trl"]
 
 _FILE = "fp8_scaling.safetensors"
 
@@ -47,7 +53,10 @@ class ScalingCallback(transformers.TrainerCallback):
 class MonitorCallback(transformers.TrainerCallback):
     """Runs a `Monitor`, and logs through `trainer` to whatever it reports to.
 
-    It logs the worst figures over all layers, or with `per_layer` every one.
+    Args:
+        trainer: The `Trainer` that is given this callback.
+        every: The number of steps from one sample to the next.
+        per_layer: Whether to log every layer's figures, and not only the worst over all layers.
     """
 
     def __init__(self, trainer: Any, every: int = 100, per_layer: bool = False) -> None:
@@ -67,6 +76,72 @@ class MonitorCallback(transformers.TrainerCallback):
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._monitor.close()
+
+
+def prepare_trl(trainer: Any) -> None:
+    """Fits one of TRL's trainers to its FP8 policy. Call it before `train` or `evaluate`.
+
+    The reference model, if there is one, is converted like the policy, so that DPO's margin and
+    GRPO's KL divergence start at zero. Rollouts during training cast each weight once, unless the
+    policy is sharded: its casts would then be whole on every rank.
+
+    Args:
+        trainer: A trainer, such as `DPOTrainer` or `GRPOTrainer`, whose model is converted.
+    """
+    if not isinstance(trainer, transformers.Trainer):
+        raise TypeError(f"prepare_trl takes a trainer, not {trainer!r:.80}")
+    layers = [m for m in trainer.model.modules() if isinstance(m, Fp8Module) and m.recipe]
+    if not layers:
+        raise ValueError(
+            "the trainer's model has no FP8 layer: convert it before building the trainer"
+        )
+    reference = getattr(trainer, "ref_model", None)
+    is_precomputed = getattr(trainer.args, "precompute_ref_log_probs", False)
+    if is_precomputed:
+        _check_precomputed(trainer, reference)
+    if reference is not None:
+        convert_like(reference, trainer.model)
+    has_rollouts = hasattr(trainer.args, "num_generations")
+    if has_rollouts or is_precomputed:
+        _warn_of_shared_scales(layers)
+    if has_rollouts and not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
+        trainer.remove_callback(_RolloutCallback)
+        trainer.add_callback(_RolloutCallback())
+
+
+def _check_precomputed(trainer: Any, reference: Any) -> None:
+    if reference is None:
+        # Under FSDP, TRL loads a reference of its own, and drops it again.
+        was_stock = trainer.is_fsdp_enabled and not hasattr(trainer.model, "peft_config")
+    else:
+        was_stock = not any(isinstance(module, Fp8Module) for module in reference.modules())
+    if was_stock:
+        raise ValueError(
+            "with precompute_ref_log_probs=True, the trainer has already run a reference that is "
+            "not in FP8. Build it with ref_model=transformer_fp8.convert_like(reference, model)."
+        )
+
+
+def _warn_of_shared_scales(layers: list[Any]) -> None:
+    for layer in layers:
+        if layer.recipe._plan.input.grain is Grain.TENSOR and not layer._grouped:
+            warn(
+                f"under {layer.recipe}, a token's log-probability depends on its batch, and this "
+                "trainer compares them across batches. Float8RowwiseScaling() avoids that."
+            )
+            return
+
+
+class _RolloutCallback(transformers.TrainerCallback):
+    def __init__(self) -> None:
+        self._training = contextlib.ExitStack()
+
+    def on_train_begin(self, *_: Any, model: Any = None, **__: Any) -> None:
+        self._training.close()  # if an earlier run raised
+        self._training.enter_context(rollouts.holding_casts(model))
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._training.close()
 
 
 def _folder(args: Any, state: Any) -> Path:

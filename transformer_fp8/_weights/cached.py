@@ -50,26 +50,31 @@ class ScaleHints:
 
 
 class CastCache:
-    """Both layouts, between microbatches."""
+    """Casts that outlive a call: between microbatches, or for as long as somebody holds them."""
 
     def __init__(self) -> None:
         self._casts: dict[int, tuple[object, CastWeight]] = {}
+        self.holders = 0
 
-    def get(self, call: Call, parts: list[Tensor], index: int, refresh: bool) -> CastWeight | None:
+    def get(
+        self, call: Call, parts: list[Tensor], index: int, refresh: bool, for_backward: bool = True
+    ) -> CastWeight | None:
         if torch.compiler.is_compiling() or call.plan.forward is Precision.HIGH:
             return None
         contents = [(part.data_ptr(), torch_internals.version(part)) for part in parts]
-        stamp = (call.plan.encoded, call.recording, contents)
+        stamp = (call.plan.encoded, call.recording, for_backward, contents)
         old_stamp, cast = self._casts.get(index, (None, None))
         if refresh or old_stamp != stamp:
             stored = call.records[index * ROLES + Role.WEIGHT] if call.records else None
             with torch.inference_mode(False):
                 cast = codec.cast_weight(
-                    [part.detach() for part in parts],
+                    [part.detach().flatten(0, -2) for part in parts],
                     call.plan.weight,
                     stored,
                     record_amax=call.recording is not Recording.OFF,
                 )
+            if not for_backward:  # the operator wants both layouts, but will not read the second
+                cast = CastWeight(cast.forward, cast.forward)
             self._casts[index] = (stamp, cast)
             _filled.add(self)
             steps.after_each_step(_clear_all)

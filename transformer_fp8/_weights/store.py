@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from transformer_fp8._core.specs import CastWeight, Grain
@@ -50,6 +51,9 @@ class PlainStore:
             parts = [part.mT for part in parts]
         if first is not None:
             return Operands(parts, self.cache.get(call, parts, index, first))
+        if not torch.is_grad_enabled() and self.cache.holders:
+            held = self.cache.get(call, parts, index, refresh=False, for_backward=False)
+            return Operands(parts, held)
         return Operands(parts, None, self.hints.get(call, parts, index) if is_fixed else None)
 
     def grain_of(self, layer: Layer, parts: list[Tensor], index: int) -> Grain | None:
