@@ -32,7 +32,7 @@ class Packing:
 
     @property
     def kwargs(self) -> dict[str, Any]:
-        """The lengths as keywords for a packed layer: `layer(tokens, **packing.kwargs)`."""
+        """The lengths as keywords for a packed layer, as in `layer(tokens, **packing.kwargs)`."""
         lengths = {"max_seqlen_q": self.max_seqlen, "max_seqlen_kv": self.max_seqlen}
         return {"cu_seqlens_q": self.cu_seqlens, "cu_seqlens_kv": self.cu_seqlens, **lengths}
 

@@ -226,10 +226,11 @@ class DotProductAttention(TensorParallel, ContextParallel, TeModule):
             key_layer: The keys, with `num_gqa_groups` heads.
             value_layer: The values, with `num_gqa_groups` heads.
             attention_mask: A boolean tensor in which True hides. A padding mask has shape
-                `[batch, 1, 1, seq]`, and is obeyed under every mask type. For cross-attention it
-                covers the keys, or it may be the pair `(query_mask, key_mask)`. Any other mask must
-                broadcast to `[batch, heads, queries, keys]`, and needs the mask type `"arbitrary"`.
-                Packed input takes no mask.
+                `[batch, 1, 1, seq]`, and is obeyed under every mask type, though under
+                `"arbitrary"` it hides only keys. For cross-attention it covers the keys, or it may
+                be the pair `(query_mask, key_mask)`. Any other mask must broadcast to
+                `[batch, heads, queries, keys]`, and needs the mask type `"arbitrary"`. Packed input
+                takes no mask.
             qkv_format: Overrides the layer's own for this call.
             attn_mask_type: Overrides the layer's own for this call.
             window_size: Overrides the layer's own for this call.

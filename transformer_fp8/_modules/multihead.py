@@ -349,10 +349,11 @@ class MultiheadAttention(TensorParallel, ContextParallel, TeModule):
         Args:
             hidden_states: The input, in `qkv_format`. By default that is `[seq, batch, hidden]`.
             attention_mask: A boolean tensor in which True hides. A padding mask has shape
-                `[batch, 1, 1, seq]`, and is obeyed under every mask type. For cross-attention it
-                covers the keys, or it may be the pair `(query_mask, key_mask)`. Any other mask must
-                broadcast to `[batch, heads, queries, keys]`, and needs the mask type `"arbitrary"`.
-                Packed input takes no mask.
+                `[batch, 1, 1, seq]`, and is obeyed under every mask type, though under
+                `"arbitrary"` it hides only keys. For cross-attention it covers the keys, or it may
+                be the pair `(query_mask, key_mask)`. Any other mask must broadcast to
+                `[batch, heads, queries, keys]`, and needs the mask type `"arbitrary"`. Packed input
+                takes no mask.
             encoder_output: The source of the keys and values, in the same layout. Cross-attention
                 needs it, and self-attention refuses it.
             attn_mask_type: Overrides the layer's own for this call.

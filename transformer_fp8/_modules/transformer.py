@@ -338,14 +338,15 @@ class TransformerLayer(TensorParallel, ContextParallel, TeModule):
             hidden_states: The input, in `attn_input_format`. By default that is
                 `[seq, batch, hidden]`.
             attention_mask: The mask of self-attention. It is a boolean tensor in which True hides.
-                A padding mask has shape `[batch, 1, 1, seq]`, and is obeyed under every mask type.
-                Any other mask must broadcast to `[batch, heads, queries, keys]`, and needs the mask
-                type `"arbitrary"`. Packed input takes no mask.
+                A padding mask has shape `[batch, 1, 1, seq]`, and is obeyed under every mask type,
+                though under `"arbitrary"` it hides only keys. Any other mask must broadcast to
+                `[batch, heads, queries, keys]`, and needs the mask type `"arbitrary"`. Packed input
+                takes no mask.
             self_attn_mask_type: Overrides the layer's own for this call.
             window_size: Overrides the layer's own for this call.
             bottom_right_diagonal: Overrides the layer's own for this call.
-            encoder_output: What cross-attention attends to, in the same layout. A decoder needs it,
-                and an encoder refuses it.
+            encoder_output: What cross-attention attends to, in the same layout. A decoder needs it.
+                An encoder refuses it, and ignores the `enc_dec_` options.
             enc_dec_attn_mask: The mask of cross-attention. As a padding mask it covers
                 `encoder_output`, or it may be the pair `(query_mask, key_mask)`.
             enc_dec_attn_mask_type: Overrides the layer's own for this call.
