@@ -8,7 +8,7 @@ CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu
 # A rank for each GPU, or two on a CPU.
 RANKS ?= $(shell $(BIN)/python -c 'import torch; print(torch.cuda.device_count() or 2)')
 
-.PHONY: example test lint bench ALWAYS
+.PHONY: example test lint docs bench ALWAYS
 
 example: $(VENV)/.built
 	GLOO_SOCKET_IFNAME=$(if $(filter Darwin,$(shell uname)),lo0,lo) $(BIN)/torchrun \
@@ -24,6 +24,12 @@ lint: $(VENV)/.built $(VENV)/.test $(VENV)/.lint
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/python tools/clang_tidy.py
+
+# Builds the site afresh. A broken link or anchor is a warning, and any warning fails the build.
+docs: $(VENV)/.built $(VENV)/.docs
+	rm -rf build/docs build/doctrees
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs/site --doctree-dir build/doctrees . build/docs
+	@echo "The site is at build/docs/index.html"
 
 bench: $(VENV)/.built
 	$(BIN)/transformer-fp8 bench
@@ -46,7 +52,7 @@ $(VENV)/.built: $(VENV)/.torch pyproject.toml $(NATIVE)
 	touch $@
 
 # Reads the extra by hand: asking pip for it would build the extension again.
-$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.built
+$(VENV)/.test $(VENV)/.lint $(VENV)/.docs: $(VENV)/.%: $(VENV)/.built
 	$(BIN)/python -c "import importlib.metadata as m; \
 	  print(*(r for r in m.requires('transformer_fp8') if '\"$*\"' in r), sep='\n')" \
 	  | sed -E 's/(;| and) extra == .*//' > $@.txt
