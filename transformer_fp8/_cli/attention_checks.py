@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from transformer_fp8._attention.cache import InferenceParams
-from transformer_fp8._cli.kernel_checks import Outcome, relative, worst
+from transformer_fp8._cli.outcomes import Outcome, relative, worst
 from transformer_fp8._core import torch_internals
 from transformer_fp8._core.extension import native
 from transformer_fp8._modules.attention import DotProductAttention

@@ -22,7 +22,7 @@ from transformer_fp8._cli import (
     memory_checks,
 )
 from transformer_fp8._cli.device import add_device_option, facts
-from transformer_fp8._cli.kernel_checks import Outcome
+from transformer_fp8._cli.outcomes import Outcome
 from transformer_fp8._core.extension import native
 from transformer_fp8._core.table import table
 
@@ -54,7 +54,7 @@ def run(options: argparse.Namespace) -> int:
     finally:
         native.use_mode(native.Mode.AUTO)
 
-    # Such as a scale mode that this card lacks, whose fallback was checked in its place.
+    # Warnings become notes. One may say that a fallback was checked in place of a scale mode.
     if notes := [str(warning.message).removeprefix("transformer_fp8: ") for warning in caught]:
         about["notes"] = " ".join(dict.fromkeys(notes))
     ok = all(result["ok"] for result in results)

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from transformer_fp8._cli.kernel_checks import Outcome, relative, worst
+from transformer_fp8._cli.outcomes import Outcome, relative, worst
 from transformer_fp8._core import codec, routing
 from transformer_fp8._core.extension import native, ops
 from transformer_fp8._core.specs import CastWeight, Operand, Recording

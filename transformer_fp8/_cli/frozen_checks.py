@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from transformer_fp8._cli.kernel_checks import Outcome, relative, worst
+from transformer_fp8._cli.outcomes import Outcome, relative, worst
 from transformer_fp8._core.specs import TENSOR_CORE_EPSILON, Grain
 from transformer_fp8._modules.linear import Linear
 from transformer_fp8._weights import freezing, layouts

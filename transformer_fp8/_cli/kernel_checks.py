@@ -1,4 +1,4 @@
-"""What `check` runs, on the default device. Each check returns an error and its limit."""
+"""The checks of casts, norms and products that `check` runs, on the default device."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from transformer_fp8._cli import declines
+from transformer_fp8._cli.outcomes import Outcome, differences, relative, with_portable, worst
 from transformer_fp8._core import codec, specs
-from transformer_fp8._core.extension import native, ops
+from transformer_fp8._core.extension import ops
 from transformer_fp8._core.specs import (
     CastSpec,
     Fp8Format,
@@ -33,7 +34,6 @@ from transformer_fp8.recipe import (
     Recipe,
 )
 
-Outcome = tuple[float, float]
 _DTYPES = {"FP32": torch.float32, "BF16": torch.bfloat16, "FP16": torch.float16}
 E4M3, E5M2 = Fp8Format
 _PRODUCERS = {
@@ -96,29 +96,6 @@ def all_checks() -> Iterator[tuple[str, Callable[[], Outcome]]]:
     yield "scale update", _update
     for recipe, scales in _RECIPES.items():
         yield f"Linear with {recipe} against float64", partial(_linear, recipe, scales)
-
-
-def _and_portable(call: Callable[[], Any]) -> tuple[Any, Any]:
-    ours = call()
-    native.use_mode(native.Mode.PORTABLE)
-    try:
-        return ours, call()
-    finally:
-        native.use_mode(native.Mode.NATIVE)
-
-
-def differences(call: Callable[[], tuple[Tensor, ...]]) -> int:
-    return sum(int((a != b).sum()) for a, b in zip(*_and_portable(call), strict=True))
-
-
-def worst(errors: list[Tensor]) -> float:
-    """Unlike Python's max, keeps NaN."""
-    return float(torch.stack([error.max().double() for error in errors]).max())
-
-
-def relative(actual: Tensor, expected: Tensor) -> Tensor:
-    error: Tensor = (actual.double() - expected).norm() / expected.norm()
-    return error.detach()
 
 
 def _every_value(format: Fp8Format) -> Outcome:
@@ -196,21 +173,23 @@ def _steps_apart(call: Callable[[], tuple[Tensor, ...]]) -> list[Tensor]:
     def rank(codes: Tensor) -> Tensor:
         return torch.where(codes < 128, codes.int(), 128 - codes.int())
 
-    pairs = zip(*_and_portable(call), strict=True)
+    pairs = zip(*with_portable(call), strict=True)
     return [(rank(a) - rank(b)).abs() for a, b in pairs if a.dtype == torch.uint8 and a.numel()]
 
 
 def _fused_cast(dtype: torch.dtype, kind: int) -> Outcome:
     steps = []
     for activation in range(1 if kind == Producer.NORM else len(specs.ACTIVATIONS)):
-        rows, cols = _SHAPES[activation % 2][0], 2 * _SHAPES[activation % 2][1]
-        values, gated = torch.randn(rows, cols).to(dtype), activation % 3 != 1
+        # The shapes take turns, and two activations in three are gated.
+        rows, half = _SHAPES[activation % 2]
+        cols, gated = 2 * half, activation % 3 != 1
+        values = torch.randn(rows, cols).to(dtype)
         extra = {}
         if kind == Producer.NORM:
             gain, shift = torch.randn(2, cols).to(dtype)
             extra = {"aux": ops.norm_stats(values, True, 1e-5), "gain": gain, "shift": shift}
         elif kind == Producer.ACTIVATION_GRAD:
-            extra = {"aux": torch.randn(rows, cols // (1 + gated)).to(dtype)}
+            extra = {"aux": torch.randn(rows, half if gated else cols).to(dtype)}
         cast = partial(
             ops.cast,
             [values],
@@ -223,7 +202,7 @@ def _fused_cast(dtype: torch.dtype, kind: int) -> Outcome:
 
 
 def _whole_tiles(activation: str, gated: bool) -> Outcome:
-    *parts, grad = (torch.randn(131, 272).bfloat16() for _ in range(2 + gated))
+    *parts, grad = (torch.randn(131, 272).bfloat16() for _ in range(3 if gated else 2))
     cast = partial(ops.cast, parts, codec.rule(CastSpec()), transposed=True)
     formula = (specs.ACTIVATIONS.index(activation), gated, False, True)
     steps = _steps_apart(partial(cast, producer=(Producer.ACTIVATION, *formula)))
@@ -236,10 +215,10 @@ def _whole_tiles(activation: str, gated: bool) -> Outcome:
 
 def _activation_sums(activation: str, gated: bool) -> Outcome:
     """A slope is good to about 16 FP32 steps, since 1 - sigmoid cancels. The sum adds as many."""
-    *parts, grad = (torch.randn(131, 272).bfloat16() for _ in range(2 + gated))
+    *parts, grad = (torch.randn(131, 272).bfloat16() for _ in range(3 if gated else 2))
     producer = (Producer.ACTIVATION_GRAD, specs.ACTIVATIONS.index(activation), gated, False, True)
     cast = partial(ops.cast, parts, codec.rule(CastSpec()), producer=producer, aux=grad)
-    ours, portable = _and_portable(lambda: cast(sums=torch.float32)[3])
+    ours, portable = with_portable(lambda: cast(sums=torch.float32)[3])
     return worst([relative(ours, portable.double())]), 32 * torch.finfo(torch.float32).eps
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from transformer_fp8._cli.kernel_checks import Outcome, differences, relative, worst
+from transformer_fp8._cli.outcomes import Outcome, differences, relative, worst
 from transformer_fp8._modules.loss import linear_cross_entropy
 from transformer_fp8._optim.adamw import AdamW
 from transformer_fp8._optim.state import MOMENT_DTYPES
