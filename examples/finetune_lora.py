@@ -71,9 +71,8 @@ def in_fp8(name: str, folder: Path) -> str | Path:
 @torch.no_grad()
 def evaluate(model: Any, rows: Tensor) -> float:
     model.eval()
-    return sum(model(part, labels=part).loss.item() * len(part) for part in rows.split(4)) / len(
-        rows
-    )
+    total = sum(model(part, labels=part).loss.item() * len(part) for part in rows.split(4))
+    return total / len(rows)
 
 
 def train(model: Any, rows: Tensor, steps: int) -> None:

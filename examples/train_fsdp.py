@@ -12,6 +12,7 @@ unconverted model does not move in FP8.
 from __future__ import annotations
 
 import argparse
+import math
 import os
 import shutil
 import sys
@@ -37,7 +38,8 @@ from transformer_fp8.utils import baseline_dtype, read_text
 VALIDATION_BATCHES = 16
 PIECE = 2**20  # characters to tokenize at once: a tokenizer needs many times the memory of its text
 CHECKPOINT = "step-" + 9 * "[0-9]"
-# In each folder that we write, and holds that folder's name, so that a user's copy is not ours.
+# A file in each folder that we write. It holds the folder's name, so that a user's copy of the
+# folder is never taken for ours and deleted.
 MARK = "written-by-train_fsdp"
 
 
@@ -365,9 +367,8 @@ def main() -> None:
     curves, results, moved = {}, {}, {}
     for name in ("FP8", "baseline"):
         model = build_model(options)
-        if options.sequence_length > (
-            most := getattr(model.config, "max_position_embeddings", 1e9)
-        ):
+        most = getattr(model.config, "max_position_embeddings", math.inf)
+        if options.sequence_length > most:
             fail(f"--sequence-length is {options.sequence_length}, but the model takes {most}")
         narrow = name == "FP8" and options.six_bytes
         if narrow:

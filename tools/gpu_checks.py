@@ -92,10 +92,10 @@ def tests(machine: Machine) -> list[Job]:
         *(f"--numprocesses={machine.workers}", "--dist=worksteal"),
         # A test that hangs prints its stack, and the other workers go on.
         "--override-ini=faulthandler_timeout=150",
-        # Or dynamo's trace records bury the failure of a compiled test.
+        # Otherwise dynamo's trace records bury the failure of a compiled test.
         "--log-level=WARNING",
     ]
-    # Or each worker would start a compiler process for every core.
+    # Otherwise each worker would start a compiler process for every core.
     one_core = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     return [Job("pytest", command, one_core)]
 
@@ -225,7 +225,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parse_arguments(arguments)
     os.environ.update(
         PATH=f"{Path(PYTHON).parent}{os.pathsep}{os.environ['PATH']}",
-        # What is there already may hold packages that the machine lacks.
+        # The caller's PYTHONPATH stays, since it may hold packages that the machine lacks.
         PYTHONPATH=os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         HF_HUB_OFFLINE="1",
         GLOO_SOCKET_IFNAME="lo",

@@ -26,7 +26,7 @@ class Rival:
     build: Callable[[], Work]
     bytes: float = 0
     foreign: bool = False  # another library, which may fail here without ending the run
-    # The rival whose trace stands for this one's, if its cost depends on values.
+    # If this rival's cost depends on its values, the rival whose estimate is used for it.
     priced_as: str | None = None
 
 
@@ -116,7 +116,7 @@ class Machine:
         """A row for each rival. Times are in milliseconds."""
         rows = {name: dict[str, Any](name=name) for name in case.rivals}
         works, first = {}, {}
-        # Or the shapes of earlier cases would use up the compiler's limit on recompiling.
+        # Otherwise the shapes of earlier cases would use up the compiler's limit on recompiling.
         torch.compiler.reset()
         for name, rival in case.rivals.items():
             try:
@@ -130,7 +130,7 @@ class Machine:
                 rows[name]["failed"] = f"{type(error).__name__}: {error}".partition("\n")[0][:70]
         # A rival that is hopelessly slow here is not timed again.
         patience = max(_PATIENCE_SECONDS, 10 * min(first.values()))
-        times = {name: [1e3 * first[name]] * (first[name] > patience) for name in works}
+        times = {name: [1e3 * first[name]] if first[name] > patience else [] for name in works}
         for _ in range(self.rounds):
             for name, work in works.items():
                 if first[name] <= patience:

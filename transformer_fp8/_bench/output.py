@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +67,7 @@ def plot(results: list[Result], path: Path) -> None:
     timed = [(r, [row for row in r["rows"] if "speed" in row]) for r in results]
     timed = [(result, rows) for result, rows in timed if rows]
     across = max(1, min(3, len(timed)))
-    down = max(1, -(-len(timed) // across))
+    down = max(1, math.ceil(len(timed) / across))
     figure = Figure(figsize=(4.6 * across, 0.4 + 1.9 * down), layout="constrained")
     for place, (result, rows) in enumerate(timed, 1):
         axes = figure.add_subplot(down, across, place)

@@ -53,7 +53,8 @@ _SAVED = {"experts": experts.saved, "saved": saved.saved}
 _SUITES = (*_TIMED, "saved")
 _NEED_TRANSFORMERS = ("blocks", "training", "generate", "experts", "saved")
 _WITH_LORA = ("blocks", "training", "saved")
-# The others need values, which meta tensors lack: for an optimizer, frozen weights or lengths.
+# The suites that can be estimated on meta tensors. The rest read values: those of an optimizer,
+# of frozen weights or of sequence lengths.
 _ESTIMATED = (
     *("cast", "linear", "mlp", "layer", "published", "blocks"),
     *("attention", "growth", "break-even"),

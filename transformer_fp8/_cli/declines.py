@@ -58,7 +58,7 @@ class Products(TorchDispatchMode):
     ) -> Any:
         if not self._has_fp8_units or function.name() not in _PRODUCTS:
             return function(*args, **kwargs or {})
-        # Called in the usual way, the operator would be all that the inner mode sees.
+        # Go straight to the device's kernel, so that the inner mode sees the calls that it makes.
         key = torch.DispatchKey.CUDA if self._device.type == "cuda" else torch.DispatchKey.CPU
         with _StockProducts() as stock:
             result = function.redispatch(torch.DispatchKeySet(key), *args, **kwargs or {})

@@ -92,7 +92,7 @@ def run(options: argparse.Namespace) -> int:
     )
     recipes = {name: RECIPES[name] for name in options.recipes}
     try:
-        # They would speak of shortened copies of the model, once for each.
+        # The estimate converts several shortened copies of the model, and each would warn.
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             report = estimate(_subject(options.model, job), job, recipes, options.card)

@@ -21,7 +21,8 @@ def read(function: Any, reader: Callable[[Any], Finding]) -> Finding:
     """`reader(function)`. All functions of one code must have the same reader."""
     if not torch.compiler.is_compiling():
         return reader(function)
-    # Dynamo cannot call a function once it has read its cells. It can read, and guard, a note.
+    # Dynamo cannot call a function once it has read its closure. So the closure is read outside
+    # the trace, and the finding is left in an attribute, which Dynamo can read and guard on.
     _leave_note(function, reader)
     finding: Finding = function._fp8_note
     return finding

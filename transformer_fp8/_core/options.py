@@ -10,7 +10,7 @@ import torch
 _NOT_HERE = "docs/distributed.md says which classes take it"
 _NO_OVERLAP = "Collectives are PyTorch's, and overlap the products of backward as they are"
 
-# Each option's harmless values, and the way out.
+# For each option: the values that are accepted, and the advice in the error for any other.
 _UNSUPPORTED: dict[str, tuple[tuple[object, ...], str]] = {
     "tp_group": ((None,), _NOT_HERE),
     "tp_size": ((1,), _NOT_HERE),

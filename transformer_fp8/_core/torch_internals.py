@@ -54,7 +54,7 @@ def in_function_forward() -> bool:
 
 
 def pack_hook() -> Callable[..., Any] | None:
-    """That of the innermost `saved_tensors_hooks`."""
+    """The pack hook of the innermost `saved_tensors_hooks`."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return None if hooks is None else hooks[0]
 
@@ -103,7 +103,7 @@ MOVES = (torch.ops.aten._to_copy, torch.ops.aten._pin_memory)
 
 
 class ReadOnlyTensor(Tensor):
-    """Make it in inference mode, which refuses later writes in place. It has no `.data = ...`."""
+    """Refuses `.data = ...`. Create it in inference mode, so that writes in place raise too."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     data = property(lambda self: self)  # type: ignore[assignment]
@@ -247,7 +247,7 @@ def live_groups() -> dict[Any, Any]:
 
 
 def in_context_parallel() -> bool:
-    """Inside it, torch has swapped its attention function for one that it lists here for good."""
+    """`context_parallel` swaps torch's attention function for another from its own table."""
     attention = sys.modules.get(
         "torch.distributed.tensor.experimental._context_parallel._attention"
     )
@@ -256,7 +256,7 @@ def in_context_parallel() -> bool:
 
 
 def was_given_to_join(ddp: Any) -> bool:
-    """It stays so after `Join` has ended."""
+    """Whether this DDP model was ever passed to `Join`, even one that has ended."""
     return bool(ddp._join_config.enable)
 
 

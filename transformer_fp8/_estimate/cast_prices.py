@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from transformer_fp8._core.specs import ACTIVATIONS, Grain, Producer, ScaleSource
+from transformer_fp8._core.specs import ACTIVATIONS, ALIGNMENT, Grain, Producer, ScaleSource
 from transformer_fp8._estimate import kernel_figures as figures
 from transformer_fp8._estimate.aten_prices import Arguments
 from transformer_fp8._estimate.cards import Card
@@ -57,7 +57,7 @@ class _Source(NamedTuple):
 def reads_in_place(arguments: Arguments) -> bool:
     """Whether a source of several parts needs no concatenation."""
     parts, side_by_side = arguments["input"], _ProducerFields(*arguments["producer"]).side_by_side
-    ragged = side_by_side and any(part.shape[1] % figures.ALIGNMENT for part in parts)
+    ragged = side_by_side and any(part.shape[1] % ALIGNMENT for part in parts)
     return len(parts) <= figures.MOST_PARTS and not ragged
 
 
@@ -88,7 +88,7 @@ def _aligned_instructions(arguments: Arguments) -> figures.Instructions | None:
     gated = activates and bool(fields.gated)
     dtypes = (torch.bfloat16, torch.float16) if kind == Producer.IDENTITY else (torch.bfloat16,)
     width = sum(part.shape[1] for part in (parts if fields.side_by_side else parts[:1]))
-    if parts[0].dtype not in dtypes or width % (figures.ALIGNMENT * (2 if gated else 1)):
+    if parts[0].dtype not in dtypes or width % (ALIGNMENT * (2 if gated else 1)):
         return None
     activation = ACTIVATIONS[fields.activation] if activates else None
     return figures.ALIGNED_INSTRUCTIONS.get((kind, activation, gated))

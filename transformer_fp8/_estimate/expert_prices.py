@@ -12,8 +12,8 @@ from transformer_fp8._estimate.aten_prices import ATEN_SHARE, Arguments
 from transformer_fp8._estimate.cards import Card, Route
 from transformer_fp8._estimate.costs import OTHER, PRODUCTS, Cost, Label, Priced, bytes_in, one_pass
 
-# Of the rate of BF16. PyTorch's row-scaled grouped product is reported at 776 TFLOPS on an H100,
-# beside 524 for its BF16 one (torchao, pull request 2490).
+# A multiple of BF16's rate. PyTorch's row-scaled grouped product is reported at 776 TFLOPS on an
+# H100, beside 524 for its BF16 one (torchao, pull request 2490).
 _BORROWED_SPEED = 1.48
 
 

@@ -12,7 +12,7 @@ class Instructions(NamedTuple):
 
     measuring: float
     writing: float
-    summing: float = 0  # more, in the first pass of a cast that adds up its columns
+    summing: float = 0  # added to the first pass of a cast that also sums its columns
 
 
 # The kernels of cast_aligned.cu, as tools/sass_counts.py counts them. By producer, activation, and
@@ -59,4 +59,3 @@ NORM_BLOCK_COLS = 8192
 NORM_LEAST_TURNS = 4  # of a block, each over that many elements
 
 MOST_PARTS = 3  # that a cast reads in place
-ALIGNMENT = 16  # of an FP8 operand's sides

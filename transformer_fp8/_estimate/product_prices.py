@@ -24,8 +24,8 @@ from transformer_fp8._estimate.costs import (
 )
 
 WIDENING = Label(OTHER, "widening to BF16")
-# Of the per-tensor rate. Transformer Engine's block scales reach 1.40x BF16 on Hopper, where its
-# delayed ones reach 1.69x.
+# A share of the per-tensor rate. Transformer Engine's block scales reach 1.40x BF16 on Hopper,
+# where its delayed ones reach 1.69x.
 _DIRECT_BLOCK_SHARE = 0.8
 
 

@@ -48,7 +48,7 @@ def _served_names(found: Survey, layout: Layout, plan: Plan, wide: list[str]) ->
                 names.append(owner + _EXPERTS)
                 continue
             names += [disk_name, *servers.other_names(disk_name)]
-            if name.endswith(_EXPERTS):  # which a server calls so, whatever the checkpoint does
+            if name.endswith(_EXPERTS):  # a server uses this name, whatever the disk's is
                 names.append(name)
     return list(dict.fromkeys(names))
 
@@ -57,7 +57,7 @@ def _for_transformers(name: str, layout: Layout, fp8: list[str]) -> str:
     """It renames an entry as it would a key, and then takes it as a pattern for the start of a
     name or as a name's end. So `mlp.gate` may catch `mlp.gate_proj`, and need anchors."""
     anchored = f"^{re.escape(name)}$"
-    # The last has no word left in it that a renaming could find.
+    # As `^[m][l][p]$`, it holds no word that a renaming could find and replace.
     spelt_out = "^" + "".join(f"[{re.escape(letter)}]" for letter in name) + "$"
     for entry in (layout.disk_names(name)[0], name, anchored, spelt_out):
         if all(_skips_only(pattern, name, fp8) for pattern in layout.read_as(entry)):

@@ -56,7 +56,7 @@ class FrozenStore(PlainStore):
         super().__init__()
         self.dtype = dtype
         self.trainable = trainable  # the parameters that had gradients before
-        self.grain = grain  # a small weight's scales may fit several
+        self.grain = grain  # kept, since the shape of a small weight's scales may fit several
         self.scale_dtype = torch.float32  # that the scales were published in
         self.free_scales = False
         self.built_frozen = False
@@ -71,8 +71,10 @@ class FrozenStore(PlainStore):
         for names in layer._weight_names():
             parts = [getattr(layer, name) for name in names]
             data, scale_inv = encoding.encode(parts, spec, layer._flipped)
-            pieces = data.split([len(part) for part in parts])
-            store._hold(layer, names, [p.clone() if names[1:] else p for p in pieces], scale_inv)
+            pieces = list(data.split([len(part) for part in parts]))
+            if len(pieces) > 1:
+                pieces = [piece.clone() for piece in pieces]
+            store._hold(layer, names, pieces, scale_inv)
         layer._store = store
         return store
 
@@ -163,7 +165,7 @@ class FrozenStore(PlainStore):
         return codes, scale_inv
 
     def note_scales(self, layer: Layer) -> None:
-        """Whenever they change, since a call cannot wait for the device to look."""
+        """Notes whether any scale is not a power of two. A forward pass cannot wait to look."""
         held = [layer._buffers.get(name) for name in self.scale_names(layer)]
         self.free_scales = any(each is not None and layouts.are_free(each) for each in held)
 
@@ -201,7 +203,7 @@ class FrozenStore(PlainStore):
     def _parameters(
         self, layer: Layer, names: list[str], parts: list[Tensor], scale_inv: Tensor
     ) -> list[nn.Parameter]:
-        """It also gives the layer the scales."""
+        """A frozen parameter for each part. The layer's buffer is set to `scale_inv`."""
         layout = self._layout(layer, parts, scale_inv)
         layer._buffers[scale_name(names)] = scale_inv
         self.note_scales(layer)
@@ -286,7 +288,9 @@ class FrozenStore(PlainStore):
 
     def buffer_registered(self, layer: Layer, name: str) -> None:
         for names in layer._weight_names():
-            for part in names if name == scale_name(names) else ():
+            if name != scale_name(names):
+                continue
+            for part in names:
                 if isinstance(weight := local_tensor(layer._parameters[part]), FrozenWeight):
                     weight.frame.scale_inv = layer._buffers[name]
         self.note_scales(layer)

@@ -72,7 +72,8 @@ _answers: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary
 
 def gathers_bytes(layer: nn.Module) -> bool:
     """Whether FSDP2 can gather this layer's bytes. If not, it reads and gathers the values."""
-    # fully_shard asks too, before it lists the layer. Only a gather asks with gradients off.
+    # fully_shard also calls this while it sets the layer up, too early for an answer. A call from
+    # a real gather is told apart by running with gradients off.
     if layer not in _answers and not torch.is_grad_enabled():
         managed = fsdp2_parameters(model_of(layer))
         _answers.update({each.module: not each.reshards_in_part for each in managed})

@@ -196,7 +196,7 @@ class FrozenWeight(WrapperTensor):
         return NotImplemented
 
     def _is_room_for_a_shard(self, shape: torch.Size) -> bool:
-        """Any other zeros are ordinary ones, such as an adapter's."""
+        """Whether fully_shard is asking for these zeros, and not, say, an adapter."""
         pads = self.frame.sharded and shape[1:] == self.shape[1:] and shape > self.shape
         return pads or shape == self.frame.chunk_shape
 

@@ -42,7 +42,7 @@ class _Batch:
             layer._store.batch = self  # type: ignore[union-attr]
         self._new_pass = False
         self._unused: set[int] = set()  # the stores whose amax no gather has used yet
-        # Ahead of FSDP's own hook, which gathers.
+        # This hook must run before FSDP's own, which gathers the weights.
         for module in model.modules():
             if module is model or torch_internals.is_fsdp2_root(module):
                 module.register_forward_pre_hook(self._begin_pass, prepend=True)

@@ -158,7 +158,7 @@ def checked_scales(scale: Any, shape: Sequence[int], key: str, flipped: bool = F
     are_exponents = getattr(scale, "dtype", None) in _EXPONENT_DTYPES
     if not (isinstance(scale, Tensor) and (scale.is_floating_point() or are_exponents)):
         raise ValueError(f"'{key}' must hold floating-point scales or exponents, not {scale!r}")
-    # Exponents are MX where they can be, since only MX is saved so.
+    # Scales that come as exponents are tried as MX first, since only MX is saved that way.
     layouts = candidates(Layout(Grain.MICRO if are_exponents else Grain.TENSOR, flipped))
     if len(shape) > 2:
         layouts = [Layout(grain, flipped) for grain in EXPERT_GRAINS]

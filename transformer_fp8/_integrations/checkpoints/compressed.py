@@ -116,7 +116,7 @@ def strip(model: nn.Module) -> None:
         for name in (*_SCALES, *_ATTRIBUTES):
             if hasattr(module, name):
                 delattr(module, name)
-        # Those that round the attention's inputs.
+        # Remove the children that compressed-tensors adds to round the attention's inputs.
         for name, child in list(module.named_children()):
             if _is_theirs(child):
                 _restore_attention(modules, child)

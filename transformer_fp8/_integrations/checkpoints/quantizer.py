@@ -113,5 +113,6 @@ class _Quantizer(HfQuantizer):
     def postprocess_model(self, model: Any, **_: Any) -> None:
         setattr(model, _IGNORED_KEYS, self._ignored)
         del model.hf_quantizer
-        if self._added:  # `save_pretrained` would undo them, and transformers could not read that
+        # `save_pretrained` would reverse our conversions, into files that transformers cannot read.
+        if self._added:
             vars(model).pop("_weight_conversions", None)

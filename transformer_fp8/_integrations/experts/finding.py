@@ -41,7 +41,7 @@ def _obstacle(module: Any) -> str | None:
     table = getattr(sys.modules.get("transformers.integrations.moe"), "ALL_EXPERTS_FUNCTIONS", None)
     if table is None or held.get("experts_interface") is not table:
         return f"{type(module).__name__} does not run through transformers' experts interface"
-    # Its own wrappers for parallelism end in the class's forward.
+    # transformers' own wrappers for parallelism are harmless: they call the class's forward.
     wrapper = vars(module).get("_old_forward", vars(module).get("forward"))
     is_parallel = getattr(wrapper, "__qualname__", "").endswith(("ep_forward", "tp_forward"))
     if classes.has_foreign_forward(module) and not is_parallel:

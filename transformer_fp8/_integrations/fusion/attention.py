@@ -45,7 +45,7 @@ class FusedAttention(Fused):
         found = flow.follow(stock.forward, flow.Value.UNREAD, frozenset(), replaced)
         if found is None:
             return None
-        # Code for cross-attention, or for keys of its own, names children that it may not have.
+        # Some branches of a forward, as for cross-attention, name children that this module lacks.
         readers = {name for name in found.receivers if child(module, name) is not None}
         if not readers or not readers <= set(layout.inputs):
             return None

@@ -22,8 +22,8 @@ Settings = tuple[tuple[str, Any], ...]
 
 
 class Fused:
-    _fp8_stock: Any  # the class behind
-    _fp8_forward: Any  # this class's, before any patch
+    _fp8_stock: Any  # the stock class that the module had
+    _fp8_forward: Any  # this class's forward, before anyone patches it
     _fp8_switch: Switch
     _fp8_fusion: Any = None  # what `_recognise` found. With None, the module is as stock.
 
@@ -66,7 +66,8 @@ def _drop_ours(attributes: dict[str, Any]) -> None:
 
 
 class _StandIn:
-    # Only the outermost of Hugging Face's wrappers checkpoints, and it finds itself by this name.
+    # Hugging Face's checkpointing wrapper acts only if it is `type(self).forward`. The real
+    # module's call is checkpointed already, so the wrapper must not act on this one too.
     forward = None
 
     def __init__(self, module: Any, replaced: dict[str, Any]) -> None:

@@ -67,7 +67,7 @@ class Branch(NamedTuple):
         is_unwatched = switch.held(self.part, hooks is None)
         if not any(x.style is not None or is_dtensor(x.layer.weight) for x in self._layers()):
             return is_unwatched and is_ordinary(input)
-        # FSDP2 has yet to gather a unit of its own.
+        # A child that is an FSDP2 unit gathers its weights only when it is called.
         if any(is_fsdp2(module) for _, module in self._bypassed()):
             return False
         reason = sharding.unknown(self._layers()) or sharding.misfit(self.inputs, self.outputs)

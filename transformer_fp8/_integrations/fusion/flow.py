@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-# Their decorators pass the hidden states on untouched.
+# The packages whose decorators are known to pass the hidden states on untouched.
 _TRUSTED_WRAPPERS = ("transformers.", "kernels.")
 _SHAPE_QUERIES = ("shape", "size", "ndim", "dim", "device")
 

@@ -12,9 +12,9 @@ from torch import Tensor
 from transformer_fp8._core import torch_internals
 from transformer_fp8._core.activations import IN_PYTORCH
 
-# Between float32 evaluations of one formula. The two GELUs differ by ten times as much.
+# How far two FP32 evaluations of one formula may differ. The two GELUs differ ten times as much.
 _TOLERANCE = 1e-5
-# An epsilon shows at the smallest, and a clamp at the largest.
+# The sizes of a probe's inputs. A norm's epsilon shows at the smallest, and a clamp at the largest.
 MAGNITUDES = (0.03, 1.0, 300.0)
 
 

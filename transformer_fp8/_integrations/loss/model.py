@@ -113,7 +113,7 @@ class _Step:
                 logit_scale=inner if outer is None else inner * outer,
                 softcap=outer,
             )
-            # In here, since FSDP may round what the head returns, and a sum overflows FP16.
+            # Divide before the head returns: FSDP may round its result, and a sum overflows FP16.
             if isinstance(num_items_in_batch, Tensor):
                 loss = loss / num_items_in_batch.to(loss.device)
             elif num_items_in_batch is not None:
