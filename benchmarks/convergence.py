@@ -128,6 +128,8 @@ def build(part: str, variant: str, seed: int, tokens: Tensor, options: argparse.
     if (recipe := study.variants[variant]) is not None:
         skip = sensitive_layers(model, tokens, seed) if variant == SKIPPING else []
         te.convert(model, recipe, skip=skip, fp8_eval=False, fused_loss=study.of_optimizers)
+        if study.pretrained:
+            te.break_ties(model)
     if part != "scratch":
         return model.to(options.device)
     return fsdp.FullyShardedDataParallel(

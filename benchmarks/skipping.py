@@ -73,7 +73,7 @@ def study(name: str, options: argparse.Namespace) -> None:
         found = [divergence(model, *pair) for pair in zip(judging, stock, strict=True)]
         return [1 - te.summary(model).fp8_share, *found]
 
-    choices = {
+    choices: dict[str, list[list[str]]] = {
         "Nothing": [[]],
         "`sensitivity`, 3%": [ranking.skip(0.03)],
         "`sensitivity`, 10%": [ranking.skip(0.1)],

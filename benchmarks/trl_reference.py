@@ -27,12 +27,21 @@ from transformer_fp8.utils import baseline_dtype
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ROW = te.Float8RowwiseScaling()
-# For each row: the policy's recipe, and whether the trainer is prepared.
-POLICIES: dict[str, tuple[te.Recipe | None, bool]] = {
-    "Stock": (None, False),
-    "Row scales, without `prepare_trl`": (ROW, False),
-    "One scale for each tensor": (te.Float8CurrentScaling(), True),
-    "Row scales": (ROW, True),
+EXACT_FORWARD = te.Float8RowwiseScaling(override_linear_precision=(True, False, False))
+
+
+def convert_reference(trainer: Any) -> None:
+    te.convert_like(trainer.ref_model, trainer.model)
+
+
+# For each row: the policy's recipe, and what is done to the trainer.
+POLICIES: dict[str, tuple[te.Recipe | None, Any]] = {
+    "Stock": (None, None),
+    "Row scales, and a stock reference": (ROW, None),
+    "Row scales, `convert_like` alone": (ROW, convert_reference),
+    "Row scales, `prepare_trl`": (ROW, prepare_trl),
+    "Current scaling, `prepare_trl`": (te.Float8CurrentScaling(), prepare_trl),
+    "FP8 in the backward pass only": (EXACT_FORWARD, prepare_trl),
 }
 TOPICS = ("rivers", "the history of glass", "why the sky is blue at noon and red at dusk", "tea")
 STEPS, NEW_TOKENS = 2, 32
@@ -49,7 +58,7 @@ def variety(completion_ids: list[list[int]], **_: Any) -> list[float]:
 
 def trainer_for(kind: str, model: Any, folder: str) -> Any:
     options = {"max_steps": STEPS, "logging_steps": 1, "per_device_train_batch_size": 2}
-    options |= {"use_cpu": DEVICE.type == "cpu", "bf16": False, "gradient_checkpointing": False}
+    options |= {"use_cpu": DEVICE.type == "cpu", "bf16": False}
     quiet = {"save_strategy": "no", "report_to": [], "disable_tqdm": True}
     prompts = [{"prompt": f"A short note on {topic}:\n"} for topic in TOPICS]
     if kind == "DPO":
@@ -61,13 +70,13 @@ def trainer_for(kind: str, model: Any, folder: str) -> Any:
     return trl.GRPOTrainer(model, variety, config, datasets.Dataset.from_list(prompts))
 
 
-def gaps(kind: str, name: str, recipe: te.Recipe | None, prepared: bool) -> list[float]:
+def gaps(kind: str, name: str, recipe: te.Recipe | None, prepare: Any) -> list[float]:
     model = load(name) if recipe is None else te.convert(load(name), recipe)
     with tempfile.TemporaryDirectory() as folder:
         trainer = trainer_for(kind, model, folder)
         trainer.remove_callback(transformers.PrinterCallback)
-        if prepared:
-            prepare_trl(trainer)
+        if prepare is not None:
+            prepare(trainer)
         trainer.train()
     key = "rewards/margins" if kind == "DPO" else "kl"
     return [entry[key] for entry in trainer.state.log_history[:STEPS]]
@@ -90,7 +99,7 @@ def print_speeds(name: str) -> None:
     def seconds(model: Any, held: bool) -> float:
         start = time.perf_counter()
         with te.hold_casts(model) if held else contextlib.nullcontext():
-            model.generate(prompts, **sizes).cpu()
+            model.generate(prompts, attention_mask=torch.ones_like(prompts), **sizes).cpu()
         return time.perf_counter() - start
 
     rivals = {"stock": (stock, False), "FP8": (policy, False), "FP8, held": (policy, True)}

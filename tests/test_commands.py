@@ -13,6 +13,7 @@ from transformer_fp8._bench.estimates import estimates
 from transformer_fp8._bench.models import blocks
 from transformer_fp8._bench.published import published
 from transformer_fp8._cli import main
+from transformer_fp8._cli.bench import _SUITES
 from transformer_fp8._estimate.cards import CARDS
 
 # The optional packages that the tests install.
@@ -104,7 +105,7 @@ def test_bench_runs_every_suite(tmp_path, capsys):
     plot = tmp_path / "plot.png"
     assert main(["bench", "--quick", "--rounds=2", "--json", "--device=cpu", f"--plot={plot}"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert len({result["suite"] for result in report["results"]}) == 17
+    assert {result["suite"] for result in report["results"]} == set(_SUITES)
     assert "break_even" in report
     assert plot.read_bytes().startswith(b"\x89PNG")
     for result in report["results"]:

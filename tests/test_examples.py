@@ -188,13 +188,17 @@ def test_the_convergence_study_runs_and_pairs_its_seeds(tmp_path):
     folder = models.save_with_tokenizer(tmp_path / "model")
     options = f"--model={folder}", "--seeds=1", "--steps=2", f"--output={tmp_path}"
     parts = "scratch", "stress", "experts", "fine-tuning", "optimizer-tuning-0.999"
-    result = torchrun("benchmarks/convergence.py", *options, "--parts", *parts)
+    result = run_script("benchmarks/convergence.py", *options, "--parts", *parts, ranks=2)
     assert result.returncode == 0, result.stderr
     gaps = re.findall(r"^\| [^|]+ \| [\d.]+ \| ([-+][\d.]+)%", result.stdout, re.MULTILINE)
-    assert len(gaps) == 23 + ("torchao 8-bit" in result.stdout)
+    # Every run is kept as a file, and all but each part's baseline have a gap.
+    assert len(gaps) == len(list(tmp_path.glob("*/*seed 0.json"))) - len(parts) > len(parts)
+    assert "| current, 10% skipped |" in result.stdout
     assert max(abs(float(gap)) for gap in gaps) < 0.2
     assert (tmp_path / "convergence.png").exists()
 
-    again = torchrun("benchmarks/convergence.py", *options, "--parts=stress", "--recipes=row")
+    again = run_script(
+        "benchmarks/convergence.py", *options, "--parts=stress", "--recipes=row", ranks=2
+    )
     rows = re.findall(r"^\| (\w+) \| \d.*", again.stdout, re.MULTILINE)
     assert rows == ["baseline", "row"]

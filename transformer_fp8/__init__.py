@@ -11,6 +11,7 @@ from transformer_fp8._convert.convert import convert, revert
 from transformer_fp8._convert.freeze import fp8_model_init, freeze, quantized_model_init
 from transformer_fp8._convert.like import convert_like
 from transformer_fp8._convert.summary import summary
+from transformer_fp8._convert.ties import break_ties
 from transformer_fp8._core import flops as _flops  # noqa: F401
 from transformer_fp8._delayed.saving import ScalingState
 from transformer_fp8._delayed.update import update_scales
@@ -82,6 +83,7 @@ __all__ = [
     "TransformerLayer",
     "alias_transformer_engine",
     "autocast",
+    "break_ties",
     "checkpoint",
     "compare",
     "convert",

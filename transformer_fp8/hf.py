@@ -11,6 +11,7 @@ import safetensors.torch
 import transformers
 
 from transformer_fp8._convert.like import convert_like
+from transformer_fp8._convert.ties import break_ties
 from transformer_fp8._core import checks
 from transformer_fp8._core.specs import Grain
 from transformer_fp8._core.warnings import warn
@@ -82,8 +83,9 @@ def prepare_trl(trainer: Any) -> None:
     """Fits one of TRL's trainers to its FP8 policy. Call it before `train` or `evaluate`.
 
     The reference model, if there is one, is converted like the policy, so that DPO's margin and
-    GRPO's KL divergence start at zero. Rollouts during training cast each weight once, unless the
-    policy is sharded: its casts would then be whole on every rank.
+    GRPO's KL divergence start at zero. `break_ties` is applied to the policy, so that its first
+    update is no larger than it should be. Rollouts during training cast each weight once, unless
+    the policy is sharded: its casts would then be whole on every rank.
 
     Args:
         trainer: A trainer, such as `DPOTrainer` or `GRPOTrainer`, whose model is converted.
@@ -101,6 +103,7 @@ def prepare_trl(trainer: Any) -> None:
         _check_precomputed(trainer, reference)
     if reference is not None:
         convert_like(reference, trainer.model)
+    break_ties(trainer.model)
     has_rollouts = hasattr(trainer.args, "num_generations")
     if has_rollouts or is_precomputed:
         _warn_of_shared_scales(layers)

@@ -45,6 +45,9 @@ class Format(_enum.Enum):
     E5M2 = _Limits(57344.0, 57344.0)
     HYBRID = _Limits(448.0, 57344.0)
 
+    def __repr__(self) -> str:
+        return f"Format.{self.name}"
+
 
 def _require(valid: bool, name: str, value: object, expected: str) -> None:
     if not valid:

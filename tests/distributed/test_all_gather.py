@@ -2,7 +2,6 @@ import copy
 import os
 from unittest import mock
 
-import accelerate
 import models
 import pytest
 import torch
@@ -15,6 +14,7 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils._python_dispatch import TorchDispatchMode
+from trainers import trainer_fsdp
 from transformers.distributed import DistributedConfig
 
 import transformer_fp8 as te
@@ -212,25 +212,14 @@ def test_weights_that_arrive_already_sharded_are_gathered_in_fp8(how, tmp_path):
 
 
 def _trainer(rank, folder):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
-    state, start = accelerate.state.AcceleratorState, accelerate.state.AcceleratorState.__init__
-
-    def start_with_fsdp(self, *args, fsdp_plugin=None, **kwargs):
-        """Accelerate turns FSDP on only for accelerators."""
-        start(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
-        if fsdp_plugin is not None:
-            self.distributed_type, self.fsdp_plugin = accelerate.DistributedType.FSDP, fsdp_plugin
-
     options = {"max_steps": 2, "per_device_train_batch_size": 2, "learning_rate": 1e-3}
     options |= {"save_strategy": "no", "report_to": [], "disable_tqdm": True}
-    options |= {"use_cpu": True, "ddp_backend": "gloo", "fsdp": True, "fsdp_config": {"version": 2}}
     data = [{"input_ids": row, "labels": row} for row in models.tokens(shape=(8, 12))]
     trained = []
-    with mock.patch.object(state, "__init__", start_with_fsdp):
+    with trainer_fsdp(rank) as sharding:
         for all_gather in (False, True):
             model = te.convert(models.tiny(), fp8_all_gather=all_gather)
-            arguments = transformers.TrainingArguments(str(folder), **options)
+            arguments = transformers.TrainingArguments(str(folder), **options, **sharding)
             transformers.Trainer(model, arguments, train_dataset=data).train()
             trained.append({key: value.full_tensor() for key, value in model.state_dict().items()})
     return trained

@@ -432,6 +432,16 @@ def test_a_bad_option_is_named(options, message):
         make(**options)
 
 
+def test_a_calls_option_that_can_have_no_effect_is_named():
+    layer, input = te.TransformerLayer(32, 64, 4), torch.randn(3, 3, 32)
+    for module in (layer, layer.self_attention):
+        module(input, qkv_format="sbhd")
+        with pytest.raises(ValueError, match="qkv_format='bshd' cannot be chosen"):
+            module(input, qkv_format="bshd")
+    with pytest.warns(RuntimeWarning, match="enc_dec_window_size does nothing"):
+        layer(input, enc_dec_window_size=(1, 1))
+
+
 def test_pack_refuses_a_hugging_face_mask():
     with pytest.raises(TypeError, match="attention_mask == 0"):
         te.pack(torch.zeros(2, 3, 4), torch.ones(2, 3).long())

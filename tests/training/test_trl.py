@@ -133,6 +133,27 @@ def test_dpo_starts_at_zero_only_with_the_reference_converted(folder):
     assert first_gap(prepared) == 0
 
 
+def test_the_first_update_of_a_bf16_checkpoint_is_not_magnified(folder, tmp_path):
+    load(folder).bfloat16().save_pretrained(tmp_path)
+    runs = [
+        trainer(
+            "DPO", te.convert(load(tmp_path), ROW), folder, learning_rate=1e-5, optim="adamw_torch"
+        )
+        for _ in range(2)
+    ]
+    te.convert_like(runs[0].ref_model, runs[0].model)
+    prepare_trl(runs[1])
+    changed = []
+    for run in runs:
+        assert first_gap(run) == 0
+        new, old = (m.model.layers[0].mlp.up_proj.weight for m in (run.model, run.ref_model))
+        rounded = (te.quantize(weight, ROW).dequantize() for weight in (new, old))
+        changed.append(float(torch.ne(*rounded).float().mean()))
+    # Half of the ties, against the update's share of a step of FP8.
+    assert changed[0] == pytest.approx(1 / 32, rel=0.4)
+    assert changed[1] < changed[0] / 2
+
+
 def test_a_precomputed_reference_must_be_converted_beforehand(folder):
     options = {"precompute_ref_log_probs": True, "precompute_ref_batch_size": 3, "max_steps": 1}
     policy = te.convert(load(folder), ROW)

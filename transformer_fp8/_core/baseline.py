@@ -8,7 +8,14 @@ import torch
 
 
 def baseline_dtype(device: torch.device) -> torch.dtype:
-    """BF16 on a GPU. On a CPU, whichever of BF16 and FP32 is faster: they can differ 40-fold."""
+    """Gives the dtype that FP8 is measured against.
+
+    That is BF16 on a GPU. On a CPU it is whichever of BF16 and FP32 is faster in a short trial,
+    since they can differ 40-fold.
+
+    Args:
+        device: The `torch.device` that the comparison will run on.
+    """
     if device.type != "cpu":
         return torch.bfloat16
 

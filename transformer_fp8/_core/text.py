@@ -15,9 +15,15 @@ _MOST_NOISE = 0.4
 
 
 def read_text(path: str | os.PathLike[str] | None = None) -> str:
-    """Reads up to 256 MiB of UTF-8 or UTF-16, with or without a BOM. Raises a one-line ValueError.
+    """Reads a text to train or evaluate on.
 
-    With no path, it returns Python's help topics.
+    Args:
+        path: A file of up to 256 MiB in UTF-8 or UTF-16, with or without a byte-order mark. None
+            gives Python's help topics, which are English and need no download.
+
+    Raises:
+        ValueError: If the file is unreadable, too large, empty or not such a text. The message is
+            one line.
     """
     if path is None:
         return "\n".join(topics[name] for name in sorted(topics))

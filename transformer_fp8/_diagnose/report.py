@@ -19,7 +19,13 @@ _FINDINGS_SHOWN = 10
 
 @dataclass(frozen=True)
 class Finding:
-    """One problem. docs/accuracy.md lists the causes. `layer` is None if it has no one place."""
+    """One problem.
+
+    Attributes:
+        cause: Its kind, such as "stale scale". docs/accuracy.md lists them all.
+        layer: The layer's name, or None if the problem has no one place.
+        message: What was seen, and what to do about it.
+    """
 
     cause: str
     layer: str | None
@@ -32,10 +38,20 @@ class Finding:
 
 @dataclass(frozen=True)
 class LayerReport:
-    """Errors are relative, in the Frobenius norm, and None for a gradient that nobody needs.
+    """One layer's errors, which are relative and in the Frobenius norm.
 
-    The shares are the worst of input, weight and gradient. `outlier_ratio` is the input's largest
-    magnitude over its median one.
+    Attributes:
+        name: The layer's name in the model.
+        recipe: The recipe that it ran under, as text.
+        forward_error: The error of its output.
+        forward_expected: What an emulation of the recipe gives for that.
+        input_grad_error: The error of its input's gradient, or None if nobody needs that.
+        input_grad_expected: What the emulation gives for that.
+        weight_grad_error: The error of its weights' gradients, or None if they do not train.
+        weight_grad_expected: What the emulation gives for that.
+        clipped: The share of values that were too large, in the worst of its three tensors.
+        underflowed: The share of values that became zero, likewise.
+        outlier_ratio: The input's largest magnitude over its median one.
     """
 
     name: str

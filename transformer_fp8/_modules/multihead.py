@@ -409,6 +409,12 @@ class MultiheadAttention(TensorParallel, ContextParallel, TeModule):
             )
         if cross and inference_params is not None:
             raise NotImplementedError("inference_params is not implemented for cross-attention")
+        own_format = self.core_attention.qkv_format
+        if (asked := core_options.get("qkv_format")) not in (None, own_format):
+            raise ValueError(
+                f"qkv_format={asked!r} cannot be chosen for one call: the layer was built with "
+                f"{own_format!r}"
+            )
         tokens = _tokens
         if tokens is None:
             source = hidden_states if encoder_output is None else encoder_output

@@ -14,6 +14,7 @@ from transformer_fp8._attention.tokens import Mask, Tokens, take_lengths
 from transformer_fp8._core import checks, options
 from transformer_fp8._core.attributes import kept_at
 from transformer_fp8._core.extension import ops
+from transformer_fp8._core.warnings import warn_once
 from transformer_fp8._modules import inputs
 from transformer_fp8._modules.base import TeModule
 from transformer_fp8._modules.fused import LayerNormMLP
@@ -346,7 +347,7 @@ class TransformerLayer(TensorParallel, ContextParallel, TeModule):
             window_size: Overrides the layer's own for this call.
             bottom_right_diagonal: Overrides the layer's own for this call.
             encoder_output: What cross-attention attends to, in the same layout. A decoder needs it.
-                An encoder refuses it, and ignores the `enc_dec_` options.
+                An encoder refuses it, and warns that the `enc_dec_` options do nothing.
             enc_dec_attn_mask: The mask of cross-attention. As a padding mask it covers
                 `encoder_output`, or it may be the pair `(query_mask, key_mask)`.
             enc_dec_attn_mask_type: Overrides the layer's own for this call.
@@ -398,6 +399,13 @@ class TransformerLayer(TensorParallel, ContextParallel, TeModule):
         if decoder != (encoder_output is not None):
             verb = "needs" if decoder else "takes no"
             raise ValueError(f"layer_type={self.layer_type!r} {verb} encoder_output")
+        if not decoder:
+            _warn_of_unused(
+                enc_dec_attn_mask=enc_dec_attn_mask,
+                enc_dec_attn_mask_type=enc_dec_attn_mask_type,
+                enc_dec_window_size=enc_dec_window_size,
+                enc_dec_bottom_right_diagonal=enc_dec_bottom_right_diagonal,
+            )
         lengths = take_lengths(core_options)
         query_lengths, _ = lengths
         own_lengths = (query_lengths, query_lengths) if decoder else lengths
@@ -497,6 +505,13 @@ class TransformerLayer(TensorParallel, ContextParallel, TeModule):
         mask = torch.empty(branch.shape, dtype=torch.bool, device=branch.device)
         place = self._tp_rank if self.sequence_parallel else 0, self._cp_rank
         return drawn_apart(lambda: mask.bernoulli_(1 - dropout), mask.device, place)
+
+
+def _warn_of_unused(**cross_options: Any) -> None:
+    """Not an error, since programs pass the same keywords to both kinds of layer."""
+    for name, value in cross_options.items():
+        if value is not None and not torch.compiler.is_compiling():
+            warn_once(f"{name} does nothing in an encoder, which has no cross-attention.")
 
 
 def _without_padding(hidden: Tensor, keep: Tensor | None) -> Tensor:
