@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import warnings
 from pathlib import Path
 from typing import Any
@@ -10,15 +9,10 @@ from typing import Any
 import safetensors.torch
 import transformers
 
-from transformer_fp8._convert.like import convert_like
-from transformer_fp8._convert.ties import break_ties
 from transformer_fp8._core import checks
-from transformer_fp8._core.specs import Grain
-from transformer_fp8._core.warnings import warn
 from transformer_fp8._delayed.saving import ScalingState
 from transformer_fp8._diagnose.monitor import Monitor
-from transformer_fp8._integrations import rollouts
-from transformer_fp8._modules.base import Fp8Module
+from transformer_fp8._integrations.trl_trainers import prepare_trl
 
 __all__ = ["MonitorCallback", "ScalingCallback", "prepare_trl"]
 
@@ -77,74 +71,6 @@ class MonitorCallback(transformers.TrainerCallback):
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._monitor.close()
-
-
-def prepare_trl(trainer: Any) -> None:
-    """Fits one of TRL's trainers to its FP8 policy. Call it before `train` or `evaluate`.
-
-    The reference model, if there is one, is converted like the policy, so that DPO's margin and
-    GRPO's KL divergence start at zero. `break_ties` is applied to the policy, so that its first
-    update is no larger than it should be. Rollouts during training cast each weight once, unless
-    the policy is sharded: its casts would then be whole on every rank.
-
-    Args:
-        trainer: A trainer, such as `DPOTrainer` or `GRPOTrainer`, whose model is converted.
-    """
-    if not isinstance(trainer, transformers.Trainer):
-        raise TypeError(f"prepare_trl takes a trainer, not {trainer!r:.80}")
-    layers = [m for m in trainer.model.modules() if isinstance(m, Fp8Module) and m.recipe]
-    if not layers:
-        raise ValueError(
-            "the trainer's model has no FP8 layer: convert it before building the trainer"
-        )
-    reference = getattr(trainer, "ref_model", None)
-    is_precomputed = getattr(trainer.args, "precompute_ref_log_probs", False)
-    if is_precomputed:
-        _check_precomputed(trainer, reference)
-    if reference is not None:
-        convert_like(reference, trainer.model)
-    break_ties(trainer.model)
-    has_rollouts = hasattr(trainer.args, "num_generations")
-    if has_rollouts or is_precomputed:
-        _warn_of_shared_scales(layers)
-    if has_rollouts and not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
-        trainer.remove_callback(_RolloutCallback)
-        trainer.add_callback(_RolloutCallback())
-
-
-def _check_precomputed(trainer: Any, reference: Any) -> None:
-    if reference is None:
-        # Under FSDP, TRL loads a reference of its own, and drops it again.
-        was_stock = trainer.is_fsdp_enabled and not hasattr(trainer.model, "peft_config")
-    else:
-        was_stock = not any(isinstance(module, Fp8Module) for module in reference.modules())
-    if was_stock:
-        raise ValueError(
-            "with precompute_ref_log_probs=True, the trainer has already run a reference that is "
-            "not in FP8. Build it with ref_model=transformer_fp8.convert_like(reference, model)."
-        )
-
-
-def _warn_of_shared_scales(layers: list[Any]) -> None:
-    for layer in layers:
-        if layer.recipe._plan.input.grain is Grain.TENSOR and not layer._grouped:
-            warn(
-                f"under {layer.recipe}, a token's log-probability depends on its batch, and this "
-                "trainer compares them across batches. Float8RowwiseScaling() avoids that."
-            )
-            return
-
-
-class _RolloutCallback(transformers.TrainerCallback):
-    def __init__(self) -> None:
-        self._training = contextlib.ExitStack()
-
-    def on_train_begin(self, *_: Any, model: Any = None, **__: Any) -> None:
-        self._training.close()  # if an earlier run raised
-        self._training.enter_context(rollouts.holding_casts(model))
-
-    def on_train_end(self, *_: Any, **__: Any) -> None:
-        self._training.close()
 
 
 def _folder(args: Any, state: Any) -> Path:

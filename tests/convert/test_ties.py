@@ -65,5 +65,8 @@ def test_weights_that_do_not_train_in_fp32_are_left_alone():
         model = change(te.convert(from_bf16(models.tiny()), ROW))
         before = [weight.clone() for weight in model.parameters()]
         assert all(map(torch.equal, before, (w.clone() for w in te.break_ties(model).parameters())))
+    normed = nn.utils.parametrizations.weight_norm(te.Linear(8, 8, recipe=ROW))
+    with pytest.warns(RuntimeWarning, match="parametrized"):
+        te.break_ties(normed)
     with pytest.raises(ValueError, match="convert it first"):
         te.break_ties(models.tiny())

@@ -134,11 +134,28 @@ def test_it_ranks_alike_and_changes_nothing_whatever_was_done_to_the_model():
 def test_names_fit_the_model_before_and_after_peft():
     names = ranked(models.tiny()).skip(0.5)
     adapted = peft.get_peft_model(models.tiny(), peft.LoraConfig(target_modules="all-linear"))
-    own = ranked(adapted).skip(0.5)
-    assert own == [f"base_model.model.{name}.base_layer" for name in names]
-    for skip in (names, own):
-        layers = te.summary(te.convert(adapted, skip=skip)).layers
-        assert {x.name for x in layers if not x.fp8 and x.name.endswith("base_layer")} == set(own)
+    assert ranked(adapted).skip(0.5) == names
+    layers = te.summary(te.convert(adapted, skip=names)).layers
+    wide = {x.name for x in layers if not x.fp8 and x.name.endswith("base_layer")}
+    assert wide == {f"base_model.model.{name}.base_layer" for name in names}
+
+
+def test_a_routers_loss_is_not_taken_for_the_models():
+    model, tokens = mixtures.tiny(output_router_logits=True), models.tokens()
+    assert not te.sensitivity(model, tokens).of_loss
+    assert te.sensitivity(model, {"input_ids": tokens, "labels": tokens}).of_loss
+
+
+def test_layers_whose_gradient_is_hidden_are_not_passed_off_as_harmless():
+    model = models.tiny()
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    model.model.layers[0].gradient_checkpointing = False
+    with pytest.raises(ValueError, match="reentrant"):
+        ranked(model)
+    tower = nn.Sequential(nn.Linear(8, 8))
+    tower.forward = torch.no_grad()(tower.forward)
+    with pytest.warns(RuntimeWarning, match=r"1 layers, from 0\.0 on, ran without gradients"):
+        te.sensitivity(nn.Sequential(tower, nn.Linear(8, 8)), torch.randn(4, 8))
 
 
 def test_a_name_covers_only_its_own_layer():

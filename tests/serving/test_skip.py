@@ -21,7 +21,7 @@ def test_freeze_leaves_the_named_layers_as_stock_ones(state):
     for layer in te.summary(model).layers[:-1]:
         assert (layer.note == "in skip") == layer.name.startswith(MLP) != ("frozen" in layer.note)
     layer = model.get_submodule(UP)
-    assert (type(layer), layer.weight.requires_grad) == (torch.nn.Linear, True)
+    assert (type(layer), layer.weight.requires_grad) == (torch.nn.Linear, state != "frozen")
     assert torch.equal(layer.weight, values)
     if state != "frozen":
         assert torch.equal(logits(model), logits(te.convert(models.tiny(), skip=MLP)))
@@ -69,3 +69,10 @@ def test_a_bad_skip_is_named_before_anything_changes(tmp_path):
         with pytest.raises(RuntimeWarning, match="'mpl' matches no linear layer"):
             call(model, skip="mpl")
     assert (te.summary(model).fp8_share, list(tmp_path.iterdir())) == (0, [])
+
+
+def test_skipping_a_layer_that_has_its_own_recipe_warns():
+    for call in (te.convert, te.freeze):
+        model = torch.nn.Sequential(te.Linear(8, 8, recipe=models.CURRENT), te.Linear(8, 8))
+        with pytest.warns(RuntimeWarning, match="0 is in skip, but was built with"):
+            call(model, skip="0")

@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import mixtures
 import models
 import peft
 import pytest
@@ -47,7 +48,6 @@ def casts_run(model, tokens):
         ("lora", models.FINE[0], 14),
         ("gpt2", models.FINE[1], 8),
         ("qwen3", models.FINE[2], 14),
-        ("mixtral", models.FINE[0], 12),
     ],
     ids=str,
 )
@@ -80,6 +80,40 @@ def test_held_casts_follow_the_weights_and_leave_training_alone():
         assert torch.equal(logits(model), logits(plain))
 
 
-def test_only_a_module_can_be_held():
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "llama4_text"])
+@pytest.mark.parametrize("sizes", [{}, {"hidden_size": 40, "intermediate_size": 20}], ids=str)
+def test_experts_are_held_in_either_layout_and_at_any_width(family, sizes, casts):
+    model = te.convert(mixtures.tiny(family, **sizes).eval(), skip="self_attn")
+    expected = logits(model)
+    with te.hold_casts(model):
+        assert torch.equal(logits(model), expected)
+    assert len(casts) == (5 if family == "llama4_text" else 2)  # with its shared expert
+
+
+@torch.no_grad()
+def test_a_grouped_linear_of_any_width_is_held(casts):
+    layer, input = te.GroupedLinear(3, 20, 10, recipe=models.CURRENT), torch.randn(9, 20)
+    expected = layer(input, [2, 3, 4])
+    with te.hold_casts(layer):
+        assert torch.equal(layer(input, [2, 3, 4]), expected)
+    assert len(casts) == 1
+
+
+@torch.no_grad()
+def test_a_new_weight_at_an_old_address_is_cast_anew():
+    layer, input = te.Linear(32, 32, bias=False, recipe=models.CURRENT), torch.randn(4, 32)
+    memory, first = layer.weight.detach().numpy(), layer(input)
+    with te.hold_casts(layer):
+        for factor in (1, 2, 4):
+            layer.weight = torch.nn.Parameter(torch.from_numpy(memory))
+            assert torch.equal(layer(input), first * factor)
+            other = {"weight": torch.from_numpy(memory)}
+            memory *= 2
+            assert torch.equal(torch.func.functional_call(layer, other, input), first * factor * 2)
+
+
+def test_only_a_converted_module_can_be_held():
     with pytest.raises(TypeError, match="not 'model'"), te.hold_casts("model"):
+        pass
+    with pytest.raises(ValueError, match="convert it first"), te.hold_casts(models.tiny()):
         pass

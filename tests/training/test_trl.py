@@ -2,6 +2,8 @@
 
 import copy
 import importlib.util
+import re
+from pathlib import Path
 
 import backends
 import models
@@ -108,7 +110,7 @@ def test_every_weight_moves_as_in_the_stock_run(kind, lora, folder):
     ("family", "options"),
     [
         ("llama", {"skip": "layers.0.mlp"}),
-        ("llama", {"recipe": {"mlp": models.DELAYED, "*": ROW}, "fp8_eval": False}),
+        ("llama", {"recipe": {"mlp": models.FINE[2], "*": ROW}, "fp8_eval": False}),
         ("gpt2", {"recipe": models.FINE[1], "fuse": False}),
         ("mixtral", {}),
     ],
@@ -154,14 +156,35 @@ def test_the_first_update_of_a_bf16_checkpoint_is_not_magnified(folder, tmp_path
     assert changed[1] < changed[0] / 2
 
 
-def test_a_precomputed_reference_must_be_converted_beforehand(folder):
+def test_precomputed_results_must_be_the_fp8_references(folder):
     options = {"precompute_ref_log_probs": True, "precompute_ref_batch_size": 3, "max_steps": 1}
     policy = te.convert(load(folder), ROW)
-    with pytest.raises(ValueError, match="already run a reference that is not in FP8"):
-        prepare_trl(trainer("DPO", copy.deepcopy(policy), folder, False, load(folder), **options))
-    reference = te.freeze(te.convert_like(load(folder), policy))
-    prepare_trl(run := trainer("DPO", policy, folder, False, reference, **options))
-    assert first_gap(run) < 1e-6  # sums in FP32, in another order
+
+    def build(reference):
+        return trainer("DPO", copy.deepcopy(policy), folder, False, reference, **options)
+
+    # The second time, TRL takes the stock reference's results from its cache.
+    for reference in (load(folder), te.convert_like(load(folder), policy)):
+        with pytest.raises(ValueError, match="the FP8 reference does not give") as refusal:
+            prepare_trl(build(reference))
+    Path(re.search(r"delete (\S+), which", str(refusal.value))[1]).unlink()
+    for reference in (None, te.freeze(te.convert_like(load(folder), policy))):
+        prepare_trl(run := build(reference))
+        assert first_gap(run) < 1e-6  # sums in FP32, in another order
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["down_proj"]),
+        peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+    ],
+    ids=["saved modules", "prompt"],
+)
+def test_a_reference_finds_its_layers_under_any_adapter(config):
+    policy = peft.get_peft_model(te.convert(models.tiny(), ROW, skip="o_proj"), config)
+    expected = te.summary(te.convert(models.tiny(), ROW, skip="o_proj")).layers
+    assert te.summary(te.convert_like(models.tiny(), policy)).layers[:-1] == expected[:-1]
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
@@ -191,6 +214,12 @@ def test_a_rollout_casts_each_weight_once_and_keeps_nothing(lora, folder, monkey
 def test_bad_pairs_and_recipes_are_named(folder):
     with pytest.warns(RuntimeWarning, match=r"Float8CurrentScaling\(\).* depends on its batch"):
         prepare_trl(trainer("GRPO", te.convert(load(folder)), folder))
+    for options, message in (
+        ({"recipe": models.DELAYED}, "first step"),
+        ({"fp8_eval": False}, "only one"),
+    ):
+        with pytest.warns(RuntimeWarning, match=message):
+            prepare_trl(trainer("DPO", te.convert(load(folder), **options), folder))
     with pytest.raises(ValueError, match="convert it before"):
         prepare_trl(trainer("SFT", load(folder), folder))
     with pytest.raises(TypeError, match="not 'trainer'"):

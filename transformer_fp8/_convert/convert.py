@@ -59,7 +59,7 @@ def convert(
             A glob covers a layer if it matches the layer's name, the end of that name, or a
             parent's, so `"experts"` covers all experts. With a leading dot it must match from the
             start. `sensitivity` chooses names for you. One of this library's own layers keeps the
-            recipe that it was built with.
+            recipe that it was built with, and a warning says so.
         fp8_group: The process group over which delayed scaling reduces each tensor's largest
             magnitude.
         fp8_eval: With False, `eval()` mode runs in high precision.
@@ -101,6 +101,7 @@ def convert(
         elif reason is None:
             own = recipes[id(module)]
             swap(name, module)._precision.configure(own, group if own.delayed() else None, fp8_eval)
+    globs.warn_of_own_recipes(layers, skipped)
     gathering.apply(model, gathering.reachable(chosen) if fp8_all_gather else {})
     for module in model.modules():
         for kind, switch in _FAST_PATH_SWITCHES:

@@ -31,16 +31,17 @@ def freeze(model: Model, recipe: Recipe | None = None, *, skip: Skip = ()) -> Mo
             FP8 keep their bytes.
         recipe: Decides the scales. By default each layer follows its own recipe.
         skip: The layers to keep in high precision, as for `convert`. One that is frozen already is
-            widened from its rounded values.
+            widened from its rounded values, and still does not train.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"freeze takes an nn.Module, not {model!r}")
     _check_recipe(recipe, "recipe")
-    skipped = globs.skipped(skip, list(selection.linear_layers(model)))
+    candidates = list(selection.linear_layers(model))
+    skipped = globs.skipped(skip, candidates)
     is_converted = any(isinstance(module, Fp8Module) for module in model.modules())
     if not is_converted or any(integration.has_published(model) for integration in integrations):
         convert(model, recipe, skip=lambda _, module: id(module) in skipped)
-    wide = {name: m for name, m in model.named_modules() if id(m) in skipped}
+    wide: dict[str, Any] = {name: m for name, m in model.named_modules() if id(m) in skipped}
     layers = {
         name: module
         for name, module in model.named_modules()
@@ -52,8 +53,16 @@ def freeze(model: Model, recipe: Recipe | None = None, *, skip: Skip = ()) -> Mo
         store_of(module).check_release(module, name)
 
     for module in wide.values():
+        frozen = (
+            [n for names in module._weight_names() for n in names]
+            if store_of(module).rounded
+            else []
+        )
         restore(module)
         record.update(module, skipped=True)
+        for part in frozen:
+            getattr(module, part).requires_grad_(False)
+    globs.warn_of_own_recipes(candidates, skipped)
     owners = Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))
     tied = [name for name, m in layers.items() if any(owners[id(w)] > 1 for w in _weights(m))]
     # One layer at a time, so that each old weight is gone before the next is cast.

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import glob
+from typing import Any
 
 from torch import nn
 
-from transformer_fp8._convert import record, selection
+from transformer_fp8._convert import globs, record, selection
 from transformer_fp8._convert.convert import Model, convert
+from transformer_fp8._core.warnings import warn
 from transformer_fp8._modules.base import Fp8Module
 from transformer_fp8.recipe import Recipe
-
-# What PEFT adds to a layer's name.
-_PEFT_PREFIX, _PEFT_WRAPPER = "base_model.model.", "base_layer"
 
 
 def convert_like(model: Model, other: nn.Module) -> Model:
@@ -20,8 +19,9 @@ def convert_like(model: Model, other: nn.Module) -> Model:
 
     Each layer takes the recipe of the layer that has its name in `other`, or stays in high
     precision if that one does, and the same blocks are fused. With equal weights the two models
-    then give equal outputs, which a reference model in DPO or GRPO needs. `model` runs in FP8 in
-    `eval()` mode too, takes part in no collective, and keeps its own weights.
+    then give equal outputs, which a reference model in DPO or GRPO needs. Under delayed scaling
+    that holds only until the first step, and a warning says so. `model` runs in FP8 in `eval()`
+    mode too, takes part in no collective, and keeps its own weights.
 
     Args:
         model: The model to convert.
@@ -31,28 +31,44 @@ def convert_like(model: Model, other: nn.Module) -> Model:
         if not isinstance(given, nn.Module):
             raise TypeError(f"convert_like takes an nn.Module as {role}, not {given!r}")
     wanted: dict[str, Recipe] = {
-        _bare(name): module.recipe
-        for name, module, _ in selection.linear_layers(other)
+        globs.without_adapters(name): module.recipe
+        for name, module, _ in selection.linear_layers(_base_of(other))
         if isinstance(module, Fp8Module) and module.recipe is not None
     }
     if not wanted:
         raise ValueError(
             f"no layer of {type(other).__name__} has a recipe to copy: convert it first"
         )
-    layers = {_bare(name): (name, why) for name, _, why in selection.linear_layers(model)}
+    layers = {
+        globs.without_adapters(name): why
+        for name, _, why in selection.linear_layers(_base_of(model))
+    }
     for name in wanted:
-        _, obstacle = layers.get(name, (name, "it has no such layer"))
-        if obstacle is not None:
+        if (obstacle := layers.get(name, "it has no such layer")) is not None:
             raise ValueError(f"{type(model).__name__} cannot run {name} in FP8: {obstacle}")
-    recipes = {f".{glob.escape(layers[name][0])}": recipe for name, recipe in wanted.items()}
+    if any(recipe.delayed() for recipe in wanted.values()):
+        warn(
+            "delayed scales follow a history that only the model in training has, so the two "
+            "round alike only until its first step. Float8RowwiseScaling() keeps no history."
+        )
+    bare = {
+        id(module): globs.without_adapters(name)
+        for name, module, _ in selection.linear_layers(_base_of(model))
+    }
+    recipes = {
+        f".{glob.escape(name)}": wanted[bare[id(module)]]
+        for name, module, _ in selection.linear_layers(model)
+        if bare.get(id(module)) in wanted
+    }
     return convert(
         model,
         recipes,
-        skip=lambda name, _: _bare(name) not in wanted,
+        skip=lambda _, module: bare.get(id(module)) not in wanted,
         fuse=record.fusion_was_asked(other),
     )
 
 
-def _bare(name: str) -> str:
-    parts = name.removeprefix(_PEFT_PREFIX).split(".")
-    return ".".join(part for part in parts if part != _PEFT_WRAPPER)
+def _base_of(model: nn.Module) -> nn.Module:
+    """The model inside PEFT's, if there is one."""
+    adapted: Any = next((m for m in model.modules() if hasattr(type(m), "get_base_model")), None)
+    return model if adapted is None else adapted.get_base_model()

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from transformer_fp8._convert.convert import Model
 from transformer_fp8._core.torch_internals import local_tensor
+from transformer_fp8._core.warnings import warn_once
 from transformer_fp8._modules.base import Fp8Module
 
 # E4M3 keeps the first 3 of FP32's 23 mantissa bits, and BF16 the first 7.
@@ -30,16 +31,16 @@ def break_ties(model: Model) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"break_ties takes an nn.Module, not {model!r}")
-    layers = {n: m for n, m in model.named_modules() if isinstance(m, Fp8Module) and m.recipe}
+    layers = [m for m in model.modules() if isinstance(m, Fp8Module) and m.recipe]
     if not layers:
         raise ValueError(f"no layer of {type(model).__name__} has a recipe: convert it first")
-    weights = [values for name, layer in layers.items() for values in _exposed(name, layer)]
+    weights = [values for layer in layers for values in _exposed(layer)]
     for seed, values in enumerate(weights):
         _move_ties(values, torch.Generator(values.device).manual_seed(seed))
     return model
 
 
-def _exposed(name: str, layer: Fp8Module) -> list[Tensor]:
+def _exposed(layer: Fp8Module) -> list[Tensor]:
     """This rank's part of those of the layer's weights that have the fault."""
     assert layer.recipe is not None
     has_ties = layer._grouped or layer.recipe._plan.weight.power_of_two
@@ -48,8 +49,11 @@ def _exposed(name: str, layer: Fp8Module) -> list[Tensor]:
     found = []
     for part in (part for parts in layer._weight_names() for part in parts):
         if (weight := layer._parameters.get(part)) is None:
-            raise ValueError(f"{name} is already sharded: call break_ties before FSDP1 wraps it")
-        if weight.requires_grad and weight.dtype == torch.float32 and not weight.is_meta:
+            warn_once(
+                "break_ties leaves out weights that are not parameters of their layer: those that "
+                "are parametrized or pruned, or that FSDP1 has flattened."
+            )
+        elif weight.requires_grad and weight.dtype == torch.float32 and not weight.is_meta:
             found.append(local_tensor(layer._store.dense(weight)))
     return found
 

@@ -68,7 +68,7 @@ def table(columns: Sequence[str], rows: Iterable[Row]) -> str:
 
 def skipping(found: Sensitivity, introduction: str, share: float) -> str:
     """The curve, the layers that cost most, and the names to skip within `share`."""
-    points = [(choice.work, choice.cost) for choice in ranking.best_choices(found.groups, 1)]
+    points = [(each.work, each.cost) for each in ranking.best_choices(tuple(found.groups))]
     curve = plots.curve("Cost removed. Grey is a choice at random.", "work skipped", points)
     rows = [Row("", cells, blamed=False) for cells in found._costliest()]
     return (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from transformer_fp8._core.table import printable, table
 SHARES = (0.01, 0.03, 0.05, 0.1, 0.2, 0.5)  # for which the curve is printed
 GROUP_COLUMNS = ("layers", "cost", "work")
 _GROUPS_SHOWN = 10
+_STEPS = 1000
+_SUMMING_ERROR = 1e-12  # so that work which adds up to a share counts as within it
 
 
 class LayerGroup(NamedTuple):
@@ -77,7 +80,8 @@ class Sensitivity:
             raise TypeError(f"share must be a number from 0 to 1, not {share!r}")
         if not 0 <= share <= 1:
             raise ValueError(f"share must be from 0 to 1, as in 0.1 for 10%, not {share!r}")
-        return best_choices(self.groups, share)[-1]
+        choices = best_choices(tuple(self.groups))
+        return [each for each in choices if each.work <= share * (1 + _SUMMING_ERROR)][-1]
 
     def _costliest(self) -> list[tuple[str, str, str]]:
         return [
@@ -108,22 +112,26 @@ def _label(names: Sequence[str]) -> str:
     return printable(".".join([*paths[0][:shared], f"{{{rests}}}"]))
 
 
-def best_choices(groups: Sequence[LayerGroup], share: float) -> list[Choice]:
-    """By rising work, each choice within `share` that removes more than any cheaper one.
+@functools.lru_cache(maxsize=1)
+def best_choices(groups: tuple[LayerGroup, ...]) -> list[Choice]:
+    """By rising work, each choice that removes more than any cheaper one.
 
-    Taking groups in their order would do worse: a few small ones can crowd out a whole MLP.
+    Taking groups in their order would do worse: a few small ones can crowd out a whole MLP. Only
+    the best choice in each thousandth of the work is kept, which bounds the time.
     """
     choices = [Choice(0.0, 0.0, 0)]
     for index, group in enumerate(groups):
         grown = [
             Choice(work + group.work, cost + group.cost, members | 1 << index)
             for work, cost, members in choices
-            if work + group.work <= share or math.isclose(work + group.work, share)
         ]
-        # Rounded, so that equal work which was summed in another order counts as equal.
-        ordered = sorted(choices + grown, key=lambda each: (round(each.work, 9), -each.cost))
-        choices = ordered[:1]
-        for choice in ordered:
+        first, *others = sorted(choices + grown, key=lambda each: (_step(each.work), -each.cost))
+        choices = [first]
+        for choice in others:
             if choice.cost > choices[-1].cost:
                 choices.append(choice)
     return choices
+
+
+def _step(work: float) -> int:
+    return math.ceil(work * _STEPS * (1 - _SUMMING_ERROR))

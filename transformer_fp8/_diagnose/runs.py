@@ -148,6 +148,7 @@ class Run:
     loss: Tensor | None = None
     broken: bool = False
     random: bool = False
+    reentrant: bool = False  # checkpointing of that kind stopped the backward pass
     captures: dict[str, Capture] = field(default_factory=dict)
     # In the order in which modules returned: some output values, and whether the output and the
     # input were broken.
@@ -212,26 +213,31 @@ def run(
         result.random = not all(map(torch.equal, before, _random_states(devices)))
         outputs = floating(returned)
         result.broken = is_broken(outputs)
-        result.loss = next((tensor for tensor in outputs if tensor.dim() == 0), None)
+        # A router's loss is returned even without labels, and is not the model's.
+        has_router_loss = isinstance(returned, Mapping) and "aux_loss" in returned
+        scalars = floating(returned.get("loss")) if has_router_loss else outputs
+        result.loss = next((tensor for tensor in scalars if tensor.dim() == 0), None)
         result.output = next((tensor for tensor in outputs if tensor.dim() > 0), result.loss)
         if anchors and result.output is not None:
-            _backward(result.output if result.loss is None else result.loss, anchors)
+            objective = result.output if result.loss is None else result.loss
+            result.reentrant = not _backward(objective, anchors)
     result.loss, result.output = (
         x if x is None else x.detach() for x in (result.loss, result.output)
     )
     return result
 
 
-def _backward(objective: Tensor, anchors: list[Tensor]) -> None:
-    if not objective.requires_grad:
-        return
+def _backward(objective: Tensor, anchors: list[Tensor]) -> bool:
+    """False if reentrant checkpointing forbids the pass. `compare` then invents gradients."""
     try:
-        seed = noise_like(objective) if objective.dim() else None
-        torch.autograd.grad(objective, anchors, seed, allow_unused=True)
+        if objective.requires_grad:
+            seed = noise_like(objective) if objective.dim() else None
+            torch.autograd.grad(objective, anchors, seed, allow_unused=True)
     except RuntimeError as error:
-        # Reentrant checkpointing allows no such pass. Layers then get noise for a gradient.
         if "use_reentrant" not in str(error):
             raise
+        return False
+    return True
 
 
 def noise_like(tensor: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from transformer_fp8._convert import globs, selection
 from transformer_fp8._convert.integration import integrations
+from transformer_fp8._core.warnings import warn
 from transformer_fp8._diagnose import emulation, experts, runs
 from transformer_fp8._diagnose.ranking import LayerGroup, Sensitivity
 from transformer_fp8._modules.base import Fp8Module
@@ -34,11 +35,14 @@ def sensitivity(model: nn.Module, /, *args: Any, **kwargs: Any) -> Sensitivity:
         model: A stock or converted model that is not sharded. Each layer is judged under the recipe
             of the enclosing `fp8_autocast`, or else its own, or else that of most other layers, or
             else `convert`'s default.
-        *args: The batch, as the model's `forward` takes it.
+        *args: The batch, as the model's `forward` takes it. For a Hugging Face model it may also be
+            one dictionary of the keyword arguments.
         **kwargs: The batch's keyword arguments. Include `labels`, so that the model returns a loss.
             Without one, layers are ranked by the error that they cause in the output.
     """
     runs.check_model("model", model, "sensitivity")
+    if len(args) == 1 and isinstance(args[0], Mapping) and hasattr(model, "main_input_name"):
+        args, kwargs = (), {**args[0], **kwargs}
     layers = {
         name: module
         for name, module, reason in selection.linear_layers(model)
@@ -93,14 +97,19 @@ class _Scorer:
         return score
 
     def check(self, result: runs.Run) -> None:
+        if result.reentrant or (self._untracked and not self.costs):
+            raise ValueError(
+                "sensitivity needs each layer's gradient, which reentrant checkpointing and "
+                "torch.no_grad hide. Switch that off. In a Hugging Face model, model.eval() does."
+            )
         if not self.costs:
-            reason = "the output does not depend on any layer that could run in FP8"
-            if self._untracked:
-                reason = (
-                    f"{self._untracked[0]} ran without gradients. If the model uses reentrant "
-                    "checkpointing, switch that off, or call model.eval() first"
-                )
-            raise ValueError(f"sensitivity found no gradient: {reason}.")
+            raise ValueError("the output does not depend on any layer that could run in FP8")
+        if self._untracked:
+            warn(
+                f"{len(set(self._untracked))} layers, from {self._untracked[0]} on, ran without "
+                "gradients. Their cost is unknown, and counts as zero.",
+                stacklevel=3,
+            )
         if result.loss is not None and not result.loss.isfinite():
             raise ValueError(f"the loss is {float(result.loss)} even with FP8 off")
         for name, cost in self.costs.items():

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from transformer_fp8._integrations.pretrained import is_pretrained
+from transformer_fp8._modules.base import Fp8Module
 from transformer_fp8._weights.holding import hold_casts
 
 # For each model that is generating: what ends its hold, at the latest when its KV cache is freed.
@@ -22,7 +23,9 @@ def holding_casts(model: nn.Module) -> Iterator[None]:
     """Around any number of rollouts, and the training between them."""
     # PEFT and TRL call a model's `forward` past its hooks, but never its backbone's.
     outermost: Any = next(filter(is_pretrained, model.modules()), None)
-    if outermost is None:
+    if outermost is None or not any(
+        isinstance(m, Fp8Module) for m in outermost.base_model.modules()
+    ):
         yield
         return
     backbone = outermost.base_model

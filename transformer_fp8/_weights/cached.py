@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import weakref
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from transformer_fp8._core import codec, steps, torch_internals
 from transformer_fp8._core.specs import (
+    ALIGNMENT,
     ROLES,
     CastWeight,
     Grain,
@@ -49,39 +52,80 @@ class ScaleHints:
         return hint
 
 
+class _Kept(NamedTuple):
+    stamp: object
+    cast: CastWeight
+    owners: list[weakref.ref[Tensor]]  # a new tensor may have an old one's address and version
+
+
 class CastCache:
     """Casts that outlive a call: between microbatches, or for as long as somebody holds them."""
 
     def __init__(self) -> None:
-        self._casts: dict[int, tuple[object, CastWeight]] = {}
+        self._casts: dict[int, _Kept] = {}
         self.holders = 0
 
-    def get(
-        self, call: Call, parts: list[Tensor], index: int, refresh: bool, for_backward: bool = True
-    ) -> CastWeight | None:
+    def get(self, call: Call, parts: list[Tensor], index: int, refresh: bool) -> CastWeight | None:
+        """Both layouts, between microbatches."""
         if torch.compiler.is_compiling() or call.plan.forward is Precision.HIGH:
             return None
-        contents = [(part.data_ptr(), torch_internals.version(part)) for part in parts]
-        stamp = (call.plan.encoded, call.recording, for_backward, contents)
-        old_stamp, cast = self._casts.get(index, (None, None))
-        if refresh or old_stamp != stamp:
-            stored = call.records[index * ROLES + Role.WEIGHT] if call.records else None
-            with torch.inference_mode(False):
-                cast = codec.cast_weight(
-                    [part.detach().flatten(0, -2) for part in parts],
-                    call.plan.weight,
-                    stored,
-                    record_amax=call.recording is not Recording.OFF,
-                )
-            if not for_backward:  # the operator wants both layouts, but will not read the second
-                cast = CastWeight(cast.forward, cast.forward)
-            self._casts[index] = (stamp, cast)
-            _filled.add(self)
-            steps.after_each_step(_clear_all)
-        return cast
+        stamp, kept = _stamp(call, parts), self._casts.get(index)
+        if refresh or kept is None or kept.owners or kept.stamp != stamp:
+            kept = self._keep(index, _Kept(stamp, _cast(call, parts, index), []))
+        return kept.cast
+
+    def held(
+        self, call: Call, weights: list[Tensor], parts: list[Tensor], index: int, grouped: bool
+    ) -> CastWeight | None:
+        """The forward layout alone. `parts` are the layer's `weights`, with rows as outputs."""
+        if torch.compiler.is_compiling() or call.plan.forward is Precision.HIGH:
+            return None
+        # A write to any other tensor, such as a parametrization's result, could go unnoticed.
+        if any(type(weight) is not nn.Parameter or weight.is_inference() for weight in weights):
+            return None
+        stamp, kept = _stamp(call, parts), self._casts.get(index)
+        owners = [] if kept is None else [id(owner()) for owner in kept.owners]
+        if kept is None or kept.stamp != stamp or owners != [id(weight) for weight in weights]:
+            matrices = [_joined(part) for part in parts] if grouped else parts
+            forward = _cast(call, matrices, index).forward
+            # The operator wants both layouts, but with no backward pass it reads only the first.
+            cast = CastWeight(forward, forward)
+            kept = self._keep(index, _Kept(stamp, cast, [weakref.ref(w) for w in weights]))
+        return kept.cast
+
+    def _keep(self, index: int, kept: _Kept) -> _Kept:
+        self._casts[index] = kept
+        _filled.add(self)
+        steps.after_each_step(_clear_all)
+        return kept
 
     def clear(self) -> None:
         self._casts.clear()
+
+
+def _stamp(call: Call, parts: list[Tensor]) -> object:
+    contents = [(part.data_ptr(), torch_internals.version(part)) for part in parts]
+    return call.plan.encoded, call.recording, contents
+
+
+def _cast(call: Call, parts: list[Tensor], index: int) -> CastWeight:
+    stored = call.records[index * ROLES + Role.WEIGHT] if call.records else None
+    with torch.inference_mode(False):
+        return codec.cast_weight(
+            [part.detach() for part in parts],
+            call.plan.weight,
+            stored,
+            record_amax=call.recording is not Recording.OFF,
+        )
+
+
+def _joined(part: Tensor) -> Tensor:
+    """One expert or a stack of them, padded and joined as in csrc/layers/stack.cpp."""
+    is_flipped = part.dim() > 2 and part.stride(1) == 1 and part.stride(2) > 1
+    stored = part.mT if is_flipped else part
+    if padding := -stored.shape[-2] % ALIGNMENT:
+        stored = F.pad(stored, (0, 0, 0, padding))
+    return stored.flatten(0, -2).t() if is_flipped else stored.flatten(0, -2)
 
 
 _filled: weakref.WeakSet[CastCache] = weakref.WeakSet()

@@ -47,13 +47,11 @@ class PlainStore:
     ) -> Operands:
         """For product number `index`. `first` is `is_first_microbatch`."""
         is_fixed = not parts[0].requires_grad and type(parts[0]) is nn.Parameter
-        if layer._flipped:
-            parts = [part.mT for part in parts]
+        weights, parts = parts, [part.mT for part in parts] if layer._flipped else parts
         if first is not None:
             return Operands(parts, self.cache.get(call, parts, index, first))
         if not torch.is_grad_enabled() and self.cache.holders:
-            held = self.cache.get(call, parts, index, refresh=False, for_backward=False)
-            return Operands(parts, held)
+            return Operands(parts, self.cache.held(call, weights, parts, index, layer._grouped))
         return Operands(parts, None, self.hints.get(call, parts, index) if is_fixed else None)
 
     def grain_of(self, layer: Layer, parts: list[Tensor], index: int) -> Grain | None:
