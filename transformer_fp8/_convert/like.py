@@ -31,44 +31,40 @@ def convert_like(model: Model, other: nn.Module) -> Model:
         if not isinstance(given, nn.Module):
             raise TypeError(f"convert_like takes an nn.Module as {role}, not {given!r}")
     wanted: dict[str, Recipe] = {
-        globs.without_adapters(name): module.recipe
-        for name, module, _ in selection.linear_layers(_base_of(other))
+        name: module.recipe
+        for name, module, _ in _layers_of(other)
         if isinstance(module, Fp8Module) and module.recipe is not None
     }
     if not wanted:
         raise ValueError(
             f"no layer of {type(other).__name__} has a recipe to copy: convert it first"
         )
-    layers = {
-        globs.without_adapters(name): why
-        for name, _, why in selection.linear_layers(_base_of(model))
-    }
+    layers = _layers_of(model)
+    obstacles = {name: why for name, _, why in layers}
     for name in wanted:
-        if (obstacle := layers.get(name, "it has no such layer")) is not None:
+        if (obstacle := obstacles.get(name, "it has no such layer")) is not None:
             raise ValueError(f"{type(model).__name__} cannot run {name} in FP8: {obstacle}")
     if any(recipe.delayed() for recipe in wanted.values()):
         warn(
             "delayed scales follow a history that only the model in training has, so the two "
             "round alike only until its first step. Float8RowwiseScaling() keeps no history."
         )
-    bare = {
-        id(module): globs.without_adapters(name)
-        for name, module, _ in selection.linear_layers(_base_of(model))
-    }
+    chosen = {id(module): wanted[name] for name, module, _ in layers if name in wanted}
     recipes = {
-        f".{glob.escape(name)}": wanted[bare[id(module)]]
+        f".{glob.escape(name)}": chosen[id(module)]
         for name, module, _ in selection.linear_layers(model)
-        if bare.get(id(module)) in wanted
+        if id(module) in chosen
     }
     return convert(
         model,
         recipes,
-        skip=lambda _, module: bare.get(id(module)) not in wanted,
+        skip=lambda _, module: id(module) not in chosen,
         fuse=record.fusion_was_asked(other),
     )
 
 
-def _base_of(model: nn.Module) -> nn.Module:
-    """The model inside PEFT's, if there is one."""
+def _layers_of(model: nn.Module) -> globs.Layers:
+    """Under the names that they had before PEFT wrapped the model, if it did."""
     adapted: Any = next((m for m in model.modules() if hasattr(type(m), "get_base_model")), None)
-    return model if adapted is None else adapted.get_base_model()
+    layers = selection.linear_layers(model if adapted is None else adapted.get_base_model())
+    return [(globs.without_adapters(name), module, why) for name, module, why in layers]

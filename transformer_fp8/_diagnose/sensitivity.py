@@ -42,7 +42,8 @@ def sensitivity(model: nn.Module, /, *args: Any, **kwargs: Any) -> Sensitivity:
     """
     runs.check_model("model", model, "sensitivity")
     if len(args) == 1 and isinstance(args[0], Mapping) and hasattr(model, "main_input_name"):
-        args, kwargs = (), {**args[0], **kwargs}
+        kwargs = {**args[0], **kwargs}
+        args = ()
     layers = {
         name: module
         for name, module, reason in selection.linear_layers(model)
