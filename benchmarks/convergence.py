@@ -78,7 +78,7 @@ STUDIES = {
     ),
     "experts": Study(COMMON | LOCAL, 3, 300, (16, 64), 1e-3, 32),
     "fine-tuning": Study(
-        COMMON | {SKIPPING: te.Float8CurrentScaling()}, 6, 100, (2, 128), 1e-4, 44, True
+        COMMON | {SKIPPING: te.Float8CurrentScaling()}, 8, 100, (2, 128), 1e-4, 44, True
     ),
     "short-tuning": Study(COMMON | LOCAL | FINE | HALVES, 3, 20, (2, 128), 1e-4, 12, True),
 }
@@ -210,19 +210,23 @@ def interval(values: list[float]) -> str:
 
 
 def table(results: dict[str, list[dict[str, Any]]]) -> str:
-    def gaps(runs: list[dict[str, Any]], key: str) -> str:
+    def gaps(runs: list[dict[str, Any]], key: str) -> list[float]:
         pairs = zip(runs, results["baseline"], strict=True)
-        each = [ours[key] / stock["high"] - 1 for ours, stock in pairs]
-        return f"{statistics.mean(each):+.2%} ({interval(each)})"
+        return [ours[key] / stock["high"] - 1 for ours, stock in pairs]
 
-    lines = ["| Variant | Validation loss | Gap | Gap, evaluated in FP8 |", "|---|---|---|---|"]
+    def with_range(values: list[float], form: str) -> str:
+        return f"{statistics.mean(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+    header = ("Variant", "Validation loss", "Gap", "Its 95% interval", "Gap, evaluated in FP8")
+    rows: list[tuple[str, ...]] = [header, ("---",) * len(header)]
     for variant, runs in results.items():
-        losses = [one["high"] for one in runs]
-        cells = [f"{statistics.mean(losses):.4f}", gaps(runs, "high"), gaps(runs, "fp8")]
+        losses, high, fp8 = [one["high"] for one in runs], gaps(runs, "high"), gaps(runs, "fp8")
         if variant == "baseline":
-            cells = [f"{cells[0]} ({min(losses):.4f} to {max(losses):.4f})", "", ""]
-        lines.append(f"| {' | '.join([variant, *cells])} |")
-    return "\n".join(lines)
+            rows.append((variant, with_range(losses, ".4f"), "", "", ""))
+        else:
+            cells = with_range(high, "+.2%"), interval(high), with_range(fp8, "+.2%")
+            rows.append((variant, f"{statistics.mean(losses):.4f}", *cells))
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def plot(parts: dict[str, dict[str, list[dict[str, Any]]]], path: Path) -> None:
