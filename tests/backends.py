@@ -41,7 +41,7 @@ def missing(what):
     """CI installs everything, so there a missing tool is a failure and not a skip."""
     if os.environ.get("TFP8_TEST_EVERYTHING"):
         pytest.fail(f"needs {what}")
-    pytest.skip(f"needs {what}")
+    pytest.skip(f"needs {what}", allow_module_level=True)
 
 
 def build_host_library(target, sanitize=False):

@@ -7,11 +7,16 @@ import pkgutil
 import re
 from pathlib import Path
 
-import docstring_parser
+import backends
 import pytest
 
 import transformer_fp8 as te
 from transformer_fp8._attention.tokens import take_lengths
+
+try:
+    import docstring_parser
+except ImportError:  # the checks on a GPU collect this file too
+    backends.missing("docstring-parser")
 
 REFERENCE = Path(__file__).parents[1] / "docs/api.md"
 # PyTorch's docstrings for these say nothing about ours.
