@@ -6,9 +6,12 @@ import re
 import backends
 import pytest
 import sass_counts
+import step_counts
+import toolkit
 from sass_counts import Pass
 
 from transformer_fp8._core.extension import native
+from transformer_fp8._estimate import kernel_figures
 
 WITH_FP8 = ["sm_89", "sm_90", "sm_100", "sm_120"]
 # Instructions for each element on sm_90, in a pass that only measures and in one that writes.
@@ -89,3 +92,15 @@ def test_both_gated_halves_share_one_sigmoid():
 def test_three_blocks_of_a_plain_cast_fit_a_multiprocessor():
     plain = [count for key, count in counts().items() if key.cast == "plain"]
     assert 3 * 256 * max(count.registers for count in plain) <= 2**16
+
+
+def test_the_estimate_has_the_instructions_of_the_optimizer_and_the_loss():
+    try:
+        counted = step_counts.count()
+    except toolkit.NoToolkit as reason:
+        backends.missing(f"a CUDA toolkit: {reason}")
+    priced = {f"AdamW, {state} state": n for state, n in kernel_figures.ADAM_INSTRUCTIONS.items()}
+    priced["cross-entropy, sums"] = kernel_figures.CROSS_ENTROPY_INSTRUCTIONS.measuring
+    priced["cross-entropy, gradient"] = kernel_figures.CROSS_ENTROPY_INSTRUCTIONS.writing
+    # Releases of nvcc differ a little.
+    assert counted == pytest.approx(priced, rel=0.1)

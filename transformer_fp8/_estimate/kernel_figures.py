@@ -40,11 +40,10 @@ GENERAL_INSTRUCTIONS = {
     (Producer.ACTIVATION_GRAD, True): Instructions(36, 43),
 }
 
-# For each element, in the kernels for BF16 weights or logits, compiled with only their usual
-# branches: whole packets, and no cap or smoothing.
+# For each element, in the kernels for BF16 weights or logits, as tools/step_counts.py counts them.
 ADAM_INSTRUCTIONS = {"fp8": 118, "bf16": 86, "fp32": 72}
 ADAM_TENSORS_IN_LAUNCH = 32
-CROSS_ENTROPY_INSTRUCTIONS = Instructions(13.6, 14.4)  # the sums, and then the gradient
+CROSS_ENTROPY_INSTRUCTIONS = Instructions(13.6, 14.5)  # the sums, and then the gradient
 
 # Shares of the copy rate. These are assumed, not counted.
 STREAMING_SHARE = 0.88
