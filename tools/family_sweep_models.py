@@ -48,7 +48,7 @@ _NAMES_BY_SIZE = {
     16: "mamba_d_state ssm_state_size state_size mamba_chunk_size chunk_size",
     1: "n_group topk_group num_expert_group n_groups mamba_n_groups first_k_dense_replace",
 }
-_SIZES = {name: size for size, names in _NAMES_BY_SIZE.items() for name in names.split()}
+SIZES = {name: size for size, names in _NAMES_BY_SIZE.items() for name in names.split()}
 _LONGEST = 512
 _LENGTHS = ("max_position_embeddings", "n_positions", "max_seq_len")
 # Fused and stock code draw their random numbers differently.
@@ -164,9 +164,9 @@ OTHERS = {
 TYPES = CAUSAL | OTHERS
 
 
-def build(name: str) -> Any:
+def build(name: str, sizes: dict[str, int] = SIZES) -> Any:
     kind = getattr(transformers, TYPES[name])
-    settings = _shrunk(kind.config_class())
+    settings = _shrunk(kind.config_class(), sizes)
     if name in CAUSAL and "is_decoder" in _fields(kind.config_class):
         settings["is_decoder"] = True
     with torch.device("meta"):
@@ -189,7 +189,7 @@ def _fields(kind: Any) -> set[str]:
     return set(inspect.signature(kind).parameters)
 
 
-def _shrunk(config: Any) -> dict[str, Any]:
+def _shrunk(config: Any, sizes: dict[str, int]) -> dict[str, Any]:
     """Arguments for the config's class. It works out again whatever they leave unsaid."""
     fields = _fields(type(config))
     aliases = config.attribute_map
@@ -197,9 +197,9 @@ def _shrunk(config: Any) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value, transformers.PreTrainedConfig):
-            settings[name] = _shrunk(value) | {"model_type": value.model_type}
-        elif type(value) is int and name in _SIZES and value > 0:
-            settings[name] = _SIZES[name]
+            settings[name] = _shrunk(value, sizes) | {"model_type": value.model_type}
+        elif type(value) is int and name in sizes and value > 0:
+            settings[name] = sizes[name]
         elif type(value) is int and name in _LENGTHS and "rope_parameters" not in values:
             settings[name] = min(value, _LONGEST)
         elif type(value) is float and _RANDOM.search(name):

@@ -1,4 +1,4 @@
-"""What servers do with a model's layers. tools/vllm_loader.py holds these tables against vLLM."""
+"""What servers do with a model's layers. tools/vllm_sweep.py holds these tables against vLLM."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _OTHER_NAMES = {".mamba.": ".mixer."}
 # them as it does the weight, or gives them the name of per-tensor scales.
 _MISREAD_IN_BLOCKS = {
     (VLLM, FP8): ("bloom", "gpt_bigcode", "mistral3"),
-    (VLLM, COMPRESSED_TENSORS): ("bloom", "falcon_h1", "gpt_bigcode"),
+    (VLLM, COMPRESSED_TENSORS): ("bloom", "gpt_bigcode"),
     (SGLANG, FP8): ("internlm3", "llama", "ministral3", "mistral", "phi3"),
 }
 # vLLM looks up some of their layers under other names, and so reads wide weights as FP8.
