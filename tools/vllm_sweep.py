@@ -3,7 +3,8 @@ tools/family_sweep.py, and holds each export's account to what happened.
 
     VLLM_TARGET_DEVICE=cpu python tools/vllm_sweep.py [TYPE...]
 
-The exit status is 1 if an account names vLLM as a reader, and vLLM refuses or misreads the export.
+It needs vLLM's Python packages. The exit status is 1 if an account names vLLM as a reader and vLLM
+refuses or misreads the export, if nothing was read, or if a type that you named does not load.
 """
 
 from __future__ import annotations
@@ -42,7 +43,7 @@ CONFIG_ENTRIES: dict[str, dict[str, Any]] = {
     "deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
     "glm4_moe": {"head_dim": models.HEAD},
 }
-WRONG = "WRONG"
+RIGHT, WRONG, NOT_LOADED = "right", "WRONG", "does not load"
 
 
 def first_blocks(model: Any) -> list[str]:
@@ -65,9 +66,11 @@ def check(model: Any, expected: Any, form: str, scratch: Path) -> tuple[str, str
         is_right, detail = worst <= vllm_loader.FP8_ERROR, f"{count} in FP8, error {worst:.1%}"
     except Exception as error:
         is_right, detail = False, in_a_line(error)
+    if "vLLM" in account.readers:
+        return (RIGHT if is_right else WRONG), detail
     if is_right:
-        return "right", detail
-    return (WRONG if "vLLM" in account.readers else "not read, as the account says"), detail
+        return "right, though the account leaves vLLM out", detail
+    return "not read, as the account says", detail
 
 
 @torch.no_grad()
@@ -78,7 +81,7 @@ def sweep(name: str, scratch: Path) -> dict[str, tuple[str, str]]:
         model.save_pretrained(scratch / "original")
         expected = vllm_loader.load(str(scratch / "original"), str(scratch.parent / "store"))
     except Exception as error:
-        return {"original": ("does not load", in_a_line(error))}
+        return {"original": (NOT_LOADED, in_a_line(error))}
     return {form: check(model, expected, form, scratch) for form in FORMS}
 
 
@@ -86,14 +89,14 @@ def main() -> int:
     served = ModelRegistry.get_supported_archs()
     known = [name for name, architecture in models.TYPES.items() if architecture in served]
     parser = argparse.ArgumentParser(description=__doc__.partition("\n\n")[0])
-    parser.add_argument("types", nargs="*", help="such as llama; all by default")
-    names = parser.parse_args().types or known
-    if unknown := set(names) - set(known):
-        parser.error(f"vLLM has no such type: {', '.join(sorted(unknown))}")
+    parser.add_argument("types", nargs="*", help="such as llama or speech:whisper; all by default")
+    chosen = parser.parse_args().types
+    if unknown := set(chosen) - set(known):
+        parser.error(f"{min(unknown)!r} is not one of this sweep's types: {', '.join(known)}")
 
     counts: Counter[tuple[str, str]] = Counter()
     with tempfile.TemporaryDirectory() as root:
-        for name in names:
+        for name in chosen or known:
             with quietly(), tempfile.TemporaryDirectory(dir=root) as scratch:
                 outcomes = sweep(name, Path(scratch))
             for form, (outcome, detail) in outcomes.items():
@@ -101,7 +104,8 @@ def main() -> int:
                 print(f"{name:24} {form:18} {outcome}: {detail}", flush=True)
     for (form, outcome), count in sorted(counts.items()):
         print(f"{form}: {count} {outcome}")
-    return int(any(outcome == WRONG for _, outcome in counts))
+    seen = {outcome for _, outcome in counts}
+    return int(WRONG in seen or RIGHT not in seen or bool(chosen and NOT_LOADED in seen))
 
 
 if __name__ == "__main__":

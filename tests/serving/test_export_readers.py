@@ -236,6 +236,29 @@ def test_the_account_names_only_readers_that_take_the_form(tmp_path):
     assert readers("e", nn.Sequential(nn.Linear(8, 8))) == ("load_state_dict",)
 
 
+@pytest.mark.parametrize(
+    ("kind", "settings", "width"),
+    [
+        ("mamba2", {"num_heads": 4, "head_dim": 64, "n_groups": 1}, "state_size"),
+        (
+            "qwen3_5_text",
+            {"linear_num_key_heads": 1, "linear_num_value_heads": 128, "linear_value_head_dim": 1},
+            "linear_key_head_dim",
+        ),
+    ],
+)
+def test_vllm_needs_whole_blocks_in_each_part_of_a_weight(tmp_path, kind, settings, width):
+    def readers(size):
+        sizes = {**EVEN, "vocab_size": 64, **settings, width: size}
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(kind, **sizes)
+        )
+        return te.export(model, tmp_path / str(size), BLOCKS, format=COMPRESSED).readers
+
+    assert "vLLM" in readers(128)
+    assert "vLLM" not in readers(64)
+
+
 @pytest.mark.parametrize("skip", [["k_proj", "v_proj"], ["v_proj"], ["up_proj"]], ids=str)
 def test_a_stack_has_one_precision(tmp_path, skip):
     result = te.export(te.convert(models.tiny(**EVEN), skip=skip), tmp_path)

@@ -52,7 +52,10 @@ def readers_of(found: Survey, layout: Layout, plan: Plan, quantization: dict[str
 
 
 def _has_ragged_blocks(found: Survey, plan: Plan) -> bool:
-    """Only the last layer of a stack may end inside a block."""
+    """Only the last layer of a stack, or the last part of a weight, may end inside a block."""
     stacked = (name for stack in plan.stacks for name in stack[:-1])
-    rows = (found.entries[f"{name}.weight"].shape[0] for name in stacked)
+    rows = [found.entries[f"{name}.weight"].shape[0] for name in stacked]
+    for name in plan.fp8:
+        owner, _, leaf = name.rpartition(".")
+        rows += servers.part_rows(found.holders[owner].module, leaf)
     return plan.form.ragged_inputs or any(count % BLOCK_SIDE for count in rows)

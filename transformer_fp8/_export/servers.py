@@ -1,10 +1,11 @@
-"""What servers do with a model's layers. tools/vllm_sweep.py holds these tables against vLLM."""
+"""What servers do with a model's layers. tools/vllm_sweep.py tries these rules on vLLM."""
 
 from __future__ import annotations
 
 import itertools
 import re
 from collections import defaultdict
+from typing import Any
 
 from transformer_fp8._export.forms import COMPRESSED_TENSORS, FP8, SGLANG, VLLM
 
@@ -23,6 +24,7 @@ _MISREAD_IN_BLOCKS = {
 }
 # vLLM looks up some of their layers under other names, and so reads wide weights as FP8.
 SKIP_LIST_OVERLOOKED = {"falcon_h1", "gemma3n_text", "minicpm3", "whisper", "zaya"}
+_MAMBA_2_SIZES = ("intermediate_size", "n_groups", "ssm_state_size")
 
 # Siblings that are loaded into one weight, by their names on disk (`packed_modules_mapping`).
 _STACKED = (
@@ -60,6 +62,18 @@ def other_names(disk_name: str) -> list[str]:
 
 def misreads_blocks(server: str, format: str, model_types: set[str]) -> bool:
     return not model_types.isdisjoint(_MISREAD_IN_BLOCKS.get((server, format), ()))
+
+
+def part_rows(owner: Any, leaf: str) -> list[int]:
+    """The heights of the parts into which a server cuts the weight of `owner`'s layer `leaf`.
+
+    The last part is left out, since it may end inside a block.
+    """
+    if leaf == "in_proj_qkv" and hasattr(owner, "key_dim"):  # as in Qwen3.5
+        return [owner.key_dim]
+    if leaf == "in_proj" and all(hasattr(owner, size) for size in _MAMBA_2_SIZES):
+        return [owner.intermediate_size, owner.n_groups * owner.ssm_state_size]
+    return []
 
 
 def caught_by_sglang(ignored: list[str], fp8: list[str]) -> str | None:
