@@ -7,6 +7,7 @@ branches are fixed. It needs the build's nvcc, and cuobjdump.
 
 from __future__ import annotations
 
+import argparse
 import re
 import shutil
 import subprocess
@@ -88,6 +89,7 @@ def count() -> dict[str, float]:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     try:
         counts = count()
     except toolkit.NoToolkit as reason:
